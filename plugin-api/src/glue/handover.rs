@@ -1,0 +1,51 @@
+//! `hotbay.handover/1`, from [`Handover`].
+
+use super::boundary::{
+    backend, exclusive, into_handle, null, ordinal, shared, slice, store, unknown, with_backend,
+};
+use super::device::entries;
+use crate::abi::{self, ErrorSink, Instance, Status};
+use crate::{Handover, MemoryKind, Offer, Ownership, catch_panic};
+
+pub(super) const fn table<B: Handover>() -> abi::HandoverTable {
+    abi::HandoverTable { describe: describe::<B>, adopt: adopt::<B>, commit: commit::<B> }
+}
+
+entries! {
+    Handover;
+
+    fn describe(backend, buffer: abi::Buffer, out: *mut abi::Allocation) {
+        store(out, || Ok(backend.describe(shared(buffer)?)?.0))
+    }
+
+    fn adopt(backend, device: abi::Device, from: *const abi::Allocation, out: *mut abi::Buffer) {
+        let raw = from.as_ref().ok_or_else(null)?;
+        let offer = Offer {
+            deallocator: std::str::from_utf8(raw.deallocator.as_slice())
+                .map_err(|_| unknown("deallocator"))?,
+            kind: MemoryKind::from_code(raw.kind).ok_or_else(|| unknown("memory kind"))?,
+            raw,
+        };
+        store(out, || backend.adopt(ordinal(device)?, offer).map(into_handle))
+    }
+}
+
+unsafe extern "C" fn commit<B: Handover>(
+    instance: Instance,
+    buffers: *const abi::Buffer,
+    count: u64,
+    owned: u32,
+) {
+    // SAFETY: by the ABI's contract there are `count` handles.
+    for &buffer in unsafe { slice(buffers, count) } {
+        let committed = catch_panic(|| {
+            // SAFETY: by the ABI's contract both are live, and no other call uses the buffer.
+            let (backend, buffer) = unsafe { (backend::<B>(instance)?, exclusive(buffer)?) };
+            backend.commit(buffer, Ownership(owned != 0));
+            Ok(())
+        });
+        if let Err(error) = committed {
+            tracing::error!("a buffer's ownership was not recorded: {error}");
+        }
+    }
+}

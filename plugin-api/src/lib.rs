@@ -1,0 +1,40 @@
+//! Write a compute backend for hotbay.
+//!
+//! A backend is a type that implements [`Backend`], [`Devices`], [`Streams`] and [`Memory`], and
+//! any of [`Ops`], [`Kernels`], [`Handover`] and [`Native`]. [`export!`] turns it into a plugin
+//! when the crate is built as a `cdylib`. None of this needs `unsafe`: the SDK fills the C tables
+//! of [`abi`], checks pointers, catches panics and forwards `tracing` records to the host.
+//!
+//! The host validates every call before a backend sees it: ranges lie inside their buffers,
+//! types match, and all handles of a call belong to one device. It also frees nothing that
+//! queued work uses, and orders the uses of one buffer from several streams.
+
+pub mod abi;
+pub mod portable;
+
+mod cache;
+mod error;
+mod export;
+mod glue;
+mod host_memory;
+mod image;
+mod model;
+mod traits;
+
+pub use cache::Cache;
+pub use error::{Error, ErrorKind, Result, catch_panic};
+pub use glue::{Interfaces, entry_point};
+pub use half::{bf16, f16};
+pub use host_memory::HostMemory;
+pub use model::*;
+pub use traits::*;
+
+/// What [`export!`] expands to. Not part of the API.
+#[doc(hidden)]
+pub mod __export {
+    pub use crate::export::{manifest_bytes, query};
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    pub use crate::image::threads::{
+        create_thread, key_create, key_delete, key_get, key_set, on_thread_exit,
+    };
+}

@@ -1,0 +1,199 @@
+//! Turns a portable kernel into C, for a backend to wrap in its own loop.
+//!
+//! [`translate`] gives text that C, CUDA C and OpenCL C all accept. It defines:
+//!
+//! | name | meaning |
+//! |---|---|
+//! | `i8` to `u64`, `f32`, `f64` | the element types; half types are stored as `u16` |
+//! | `HB_PARAMS`, `HB_ARGS` | the [`slots`], as a parameter list and as an argument list |
+//! | `hb_element(HB_ARGS, i, row, col)` | runs the body: a map stores, a reduction returns |
+//! | `hb_acc`, `HB_IDENTITY`, `hb_combine(a, b)` | a reduction's type, start and step |
+//! | `hb_store(HB_ARGS, row, value)` | stores a reduction's result |
+
+use crate::{DataType, Error, Form, KernelSource, Language, Param, Reduction, Result, Role};
+
+/// The few words in which C-like languages differ.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Dialect {
+    /// What precedes an inline function.
+    pub function: &'static str,
+    /// The address space of buffers, if the language names one.
+    pub global: &'static str,
+    /// The keyword for a pointer that nothing else writes through.
+    pub restrict: &'static str,
+    /// The signed 64-bit type.
+    pub long: &'static str,
+    /// Have the compiler's messages count lines from the start of the body. Turn it off for a
+    /// debugger, which needs the true lines.
+    pub renumber_body: bool,
+}
+
+impl Dialect {
+    /// C11, as GCC and Clang take it. The backend declares the math functions.
+    pub const C: Self = Self {
+        function: "static inline __attribute__((always_inline))",
+        global: "",
+        restrict: "__restrict__",
+        long: "long long",
+        renumber_body: true,
+    };
+    /// CUDA C.
+    pub const CUDA: Self = Self { function: "static __device__ __forceinline__", ..Self::C };
+    /// OpenCL C. Define `HB_NO_F64` first for a device without doubles.
+    pub const OPENCL: Self = Self {
+        function: "static inline",
+        global: "__global ",
+        restrict: "restrict",
+        long: "long",
+        ..Self::C
+    };
+}
+
+/// One value that the backend's loop passes on.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Slot {
+    /// Its C type.
+    pub c_type: String,
+    /// Its name in `HB_PARAMS`.
+    pub name: String,
+}
+
+/// What a launch passes, in order: for a scalar, its bytes as stored; for a buffer, a pointer to
+/// its first element; and after a table's pointer, its length as an `i64`.
+pub fn slots(source: &KernelSource, dialect: Dialect) -> Vec<Slot> {
+    let mut slots = Vec::new();
+    for param in &source.params {
+        let (stored, name) = (stored(param.data_type), &param.name);
+        let Dialect { global, restrict, .. } = dialect;
+        let c_type = match param.role {
+            Role::Scalar => stored.to_owned(),
+            role if role.writes() => format!("{global}{stored} *{restrict}"),
+            _ => format!("{global}const {stored} *{restrict}"),
+        };
+        slots.push(Slot { c_type, name: format!("hb_p_{name}") });
+        if param.role == Role::Table {
+            slots.push(Slot { c_type: "i64".to_owned(), name: format!("{name}_len") });
+        }
+    }
+    slots
+}
+
+/// The definitions listed [above](self). `math` comes after the types and before the body.
+///
+/// It fails as "unsupported" for anything but a portable map or reduction.
+pub fn translate(source: &KernelSource, dialect: Dialect, math: &str) -> Result<String> {
+    let reduction = match source.reduction {
+        _ if source.language != Language::PORTABLE => return Err(unsupported(source)),
+        None if source.form == Form::MAP => None,
+        Some(reduction) if source.form == Form::REDUCE => Some(reduction),
+        _ => return Err(unsupported(source)),
+    };
+    let body = std::str::from_utf8(&source.code)
+        .map_err(|_| Error::invalid("the kernel's body is not UTF-8"))?;
+    let slots = slots(source, dialect);
+    let list = |item: fn(&Slot) -> String| slots.iter().map(item).collect::<Vec<_>>().join(", ");
+
+    let mut lines = vec![
+        format!("#define HB_FN {}\n#define HB_LONG {}", dialect.function, dialect.long),
+        include_str!("portable.h").to_owned(),
+        math.to_owned(),
+        format!("#define HB_PARAMS {}", list(|slot| format!("{} {}", slot.c_type, slot.name))),
+        format!("#define HB_ARGS {}", list(|slot| slot.name.clone())),
+    ];
+    let outputs = || source.params.iter().filter(|param| param.role.writes());
+    let (result, ending) = match (reduction, outputs().next()) {
+        (_, None) => return Err(Error::invalid("the kernel has no output")),
+        (None, _) => ("void", outputs().map(|out| store(out, "i", &out.name)).collect()),
+        (Some(reduction), Some(out)) => {
+            lines.push(reduction_parts(reduction, out));
+            ("hb_acc", format!("    return {};\n", out.name))
+        }
+    };
+    lines.push(format!(
+        "HB_FN {result} hb_element(HB_PARAMS, const i64 i, const i64 row, const i64 col) {{"
+    ));
+    lines.extend(source.params.iter().map(|param| local(param, dialect)));
+    lines.push("    {".to_owned());
+    if dialect.renumber_body {
+        lines.push("#line 1 \"kernel\"".to_owned());
+    }
+    // The semicolon has its own line, in case the body ends in a comment.
+    lines.push(format!("{body}\n    ;}}\n{ending}}}\n"));
+    Ok(lines.join("\n"))
+}
+
+fn unsupported(source: &KernelSource) -> Error {
+    let KernelSource { form, language, .. } = source;
+    Error::unsupported(format!("this device runs no {form} kernel in the language {language}"))
+        .with_help("select a device by that language, or write a portable kernel")
+}
+
+fn is_half(data_type: DataType) -> bool {
+    data_type != data_type.computed_as()
+}
+
+fn stored(data_type: DataType) -> &'static str {
+    if is_half(data_type) { "u16" } else { data_type.name() }
+}
+
+fn load(param: &Param, place: &str) -> String {
+    match param.data_type {
+        half if is_half(half) => format!("hb_from_{half}(hb_p_{}{place})", param.name),
+        _ => format!("hb_p_{}{place}", param.name),
+    }
+}
+
+fn store(param: &Param, index: &str, value: &str) -> String {
+    match param.data_type {
+        half if is_half(half) => {
+            format!("    hb_p_{}[{index}] = hb_to_{half}({value});\n", param.name)
+        }
+        _ => format!("    hb_p_{}[{index}] = {value};\n", param.name),
+    }
+}
+
+/// Declares the name by which the body sees a parameter.
+fn local(param: &Param, dialect: Dialect) -> String {
+    let (name, computed) = (&param.name, param.data_type.computed_as());
+    match param.role {
+        Role::Scalar => format!("    const {computed} {name} = {};", load(param, "")),
+        Role::Input => format!("    const {computed} {name} = {};", load(param, "[i]")),
+        Role::InOut => format!("    {computed} {name} = {};", load(param, "[i]")),
+        Role::Output => format!("    {computed} {name} = 0;"),
+        Role::Table => {
+            let at = format!("#define hb_at_{name}(hb_index) {}", load(param, "[hb_index]"));
+            // A half table has no plain name: indexing it would give raw bits.
+            if is_half(param.data_type) {
+                return at;
+            }
+            format!("{at}\n    {}const {computed} *const {name} = hb_p_{name};", dialect.global)
+        }
+    }
+}
+
+fn reduction_parts(reduction: Reduction, out: &Param) -> String {
+    let acc = out.data_type.computed_as();
+    let (lowest, highest) = match acc {
+        float if float.is_float() => ("-INFINITY".to_owned(), "INFINITY".to_owned()),
+        signed if signed.widened() == DataType::I64 => {
+            let highest = format!("(i64)(~(u64)0 >> {})", 65 - 8 * signed.size());
+            (format!("-{highest} - 1"), highest)
+        }
+        _ => ("0".to_owned(), "~(u64)0".to_owned()),
+    };
+    let (identity, combined) = match reduction {
+        Reduction::Sum => ("0", "a + b"),
+        Reduction::Product => ("1", "a * b"),
+        Reduction::Min => (highest.as_str(), "(a < b) | (a != a) ? a : b"),
+        Reduction::Max => (lowest.as_str(), "(a > b) | (a != a) ? a : b"),
+    };
+    format!(
+        "typedef {acc} hb_acc;\n\
+         #define HB_IDENTITY ((hb_acc)({identity}))\n\
+         HB_FN hb_acc hb_combine(hb_acc a, hb_acc b) {{ return {combined}; }}\n\
+         HB_FN void hb_store(HB_PARAMS, const i64 row, const hb_acc hb_value) {{\n{}}}",
+        store(out, "row", "hb_value")
+    )
+}

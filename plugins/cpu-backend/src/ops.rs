@@ -1,0 +1,61 @@
+//! The built-in operations.
+
+mod elementwise;
+mod matmul;
+mod number;
+pub(crate) mod reduce;
+
+use hotbay_plugin_api::{HostMemory, Op, Ops, Result, Span, with_element};
+
+use crate::Cpu;
+use crate::memory::Place;
+use crate::stream::Stream;
+use number::{Arithmetic, Number};
+
+/// Every type has every operation. A product or a sum may also be stored widened.
+#[inline]
+fn is_supported<R>(op: &Op<R>) -> bool {
+    let (input, output) = op.types();
+    match op {
+        Op::Matmul(_) | Op::Sum(_) => output == input || output == input.widened(),
+        Op::Add(_) | Op::Mul(_) | Op::Axpy(_) | Op::Max(_) => output == input,
+        _ => false,
+    }
+}
+
+impl Ops for Cpu {
+    fn supports(&self, _: u32, op: &Op<()>) -> bool {
+        is_supported(op)
+    }
+
+    #[inline]
+    fn run(&self, stream: &mut Stream, op: Op<Span<'_, HostMemory>>) -> Result<()> {
+        let op = op.map(Place::of);
+        if !is_supported(&op) {
+            return Err(op.unsupported());
+        }
+        with_element!(op.types().0, T => run::<T>(stream, &op), else Err(op.unsupported()))
+    }
+}
+
+fn run<T: Number>(stream: &mut Stream, op: &Op<Place>) -> Result<()> {
+    let widened = op.types().1 != T::TYPE;
+    match *op {
+        Op::Matmul(op) if widened => matmul::submit::<T, T::Wide>(stream, op),
+        Op::Matmul(op) => matmul::submit::<T, T>(stream, op),
+        Op::Add(op) => elementwise::binary::<T>(stream, op, Arithmetic::plus),
+        Op::Mul(op) => elementwise::binary::<T>(stream, op, Arithmetic::times),
+        Op::Axpy(op) => elementwise::axpy::<T>(stream, op),
+        Op::Sum(op) if widened => reduce::sum::<T, T::Wide>(stream, op),
+        Op::Sum(op) => reduce::sum::<T, T>(stream, op),
+        Op::Max(op) => reduce::max::<T>(stream, op),
+        _ => Err(op.unsupported()),
+    }
+}
+
+/// Runs `work` compiled for the widest vectors that this processor has. Only code that is
+/// inlined into it gains, so mark the closure `#[inline(always)]`.
+#[inline(always)]
+fn vectorized<R>(work: impl FnOnce() -> R) -> R {
+    pulp::Arch::new().dispatch(work)
+}
