@@ -1,1 +1,80 @@
-//! x
+//! One program uses whatever accelerator a machine has, and its operator replaces a compute
+//! backend while it runs.
+//!
+//! ```
+//! use hotbay::{Host, Matmul};
+//!
+//! fn main() -> hotbay::Result<()> {
+//!     hotbay::probe_hook(); // lets the host try new files in a child process
+//!     let host = Host::builder().plugin_dir("plugins").watch(true).start()?;
+//!     let device = host.accelerators().best()?; // a GPU if one works, else the CPU
+//!     let stream = device.create_context()?.create_stream()?;
+//!
+//!     let weights = stream.upload(&[1.0_f32, 2.0, 3.0, 4.0])?;
+//!     let input = stream.upload(&[10.0_f32, 1.0])?;
+//!     let mut output = stream.alloc::<f32>(2)?;
+//!     stream.matmul(Matmul::new(1, 2, 2), &input, &weights, &mut output)?;
+//!     assert_eq!(stream.download(&output)?, [13.0, 24.0]);
+//!     Ok(())
+//! }
+//! ```
+//!
+//! When a new build of the backend lands in the folder, this program does nothing: `stream` and
+//! `weights` stay valid, and its next call runs the new code.
+//!
+//! Start at [`Host`], [`Accelerators`] and [`Stream`]. To write a backend, see [`plugin_api`].
+
+// A module uses only those above it.
+mod state;
+
+mod error;
+
+mod file;
+mod process;
+mod task;
+
+mod observe;
+
+mod config;
+
+mod catalog;
+
+mod backend;
+
+mod compute;
+
+mod supervisor;
+
+mod host;
+
+#[cfg(test)]
+mod schemas;
+
+pub use catalog::inspect;
+pub use compute::{
+    Accelerator, Arg, Buffer, Context, Extent, Grid, Kernel, Lease, Matmul, Slice, SliceMut,
+    Stream, StreamEvent, View, ViewMut,
+};
+pub use config::Policy;
+pub use error::{Code, Error, Result};
+pub use host::{Accelerators, Builder, Criteria, Host, Verdict};
+pub use hotbay_plugin_api as plugin_api;
+pub use hotbay_plugin_api::{
+    BackendKind, Capabilities, ComputeCapability, DataType, DeviceFacts, DeviceKind, Element,
+    ErrorKind, Health, HealthReport, KernelSource, Language, MemoryKind, OpName, Reduction, Role,
+    bf16, f16,
+};
+pub use observe::{
+    Build, DeviceStatus, Event, EventKind, FileStatus, Metrics, PluginStatus, Source, Status,
+    Subscription, Swap,
+};
+pub use state::{IllegalTransition, State, Step};
+pub use supervisor::probe_hook;
+pub use task::Task;
+
+/// Property tests run the same cases every time.
+#[cfg(test)]
+fn seeded(cases: u32) -> proptest::test_runner::Config {
+    use proptest::test_runner::{Config, RngSeed};
+    Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
+}

@@ -1,0 +1,196 @@
+//! Tries a new file in a child process, so that a bad build can neither crash the host nor poison
+//! its GPU context.
+//!
+//! The child reads one line of JSON from its standard input, and ends when that input does. It
+//! appends its progress to a file, so nothing that the plugin prints can pass for a result.
+
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::io::{self, Read, Write};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, ExitStatus, Stdio};
+
+use hotbay_plugin_api::Cache;
+use serde::{Deserialize, Serialize};
+
+use super::Staged;
+use crate::catalog::{Candidate, Sibling};
+use crate::config::Settings;
+use crate::error::{Code, Error, Result};
+use crate::task::Budget;
+
+/// Set in the child's environment.
+const VARIABLE: &str = "HOTBAY_PROBE";
+/// How much of the end of the child's output an error quotes.
+const QUOTED_BYTES: usize = 400;
+
+/// A program that calls [`probe_hook`](crate::probe_hook), and its arguments.
+#[derive(Clone, Debug)]
+pub(crate) struct ProbeCommand(pub(crate) PathBuf, pub(crate) Vec<OsString>);
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct ProbeRequest {
+    pub(crate) id: String,
+    pub(crate) file: PathBuf,
+    pub(crate) siblings: Vec<Sibling>,
+    pub(crate) config: String,
+    progress: PathBuf,
+}
+
+/// How far the child has come.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Trial {
+    Loading,
+    Starting,
+    Computing,
+    Unloading,
+    Passed,
+    WrongAnswer(String),
+    /// It reported an error, which the host will meet for itself.
+    Declined,
+}
+
+impl ProbeRequest {
+    /// The request, if this process is a probe's child.
+    pub(crate) fn receive() -> Option<io::Result<Self>> {
+        std::env::var_os(VARIABLE)?;
+        let mut line = String::new();
+        Some(io::stdin().read_line(&mut line).and_then(|_| Ok(serde_json::from_str(&line)?)))
+    }
+
+    pub(crate) fn report(&self, trial: &Trial) -> io::Result<()> {
+        let line = serde_json::to_string(trial)? + "\n";
+        File::options().create(true).append(true).open(&self.progress)?.write_all(line.as_bytes())
+    }
+}
+
+/// What a probe showed, if nothing against the file.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Probe {
+    /// Every device gave the known answers.
+    Passed,
+    Inconclusive,
+}
+
+impl ProbeCommand {
+    pub(crate) fn probe(
+        &self,
+        staged: &Staged,
+        candidate: &Candidate,
+        settings: &Settings,
+        budget: &Budget,
+    ) -> Result<Probe> {
+        let plugin = &candidate.plugin;
+        let siblings = format!("{:?}", plugin.siblings());
+        let key = [
+            env!("CARGO_PKG_VERSION"),
+            plugin.sha256().unwrap_or(""),
+            &siblings,
+            &candidate.config,
+        ]
+        .map(str::as_bytes);
+        let cache = Cache::open(settings.cache_dir.as_deref(), "probes");
+        let cache =
+            cache.inspect_err(|error| tracing::debug!("probes are not cached: {error}")).ok();
+        if cache.as_ref().is_some_and(|cache| cache.get(&key).is_some()) {
+            return Ok(Probe::Passed);
+        }
+
+        let request = ProbeRequest {
+            id: plugin.manifest.id.clone(),
+            file: staged.path().to_owned(),
+            siblings: plugin.siblings().to_vec(),
+            config: candidate.config.clone(),
+            progress: staged.scratch("progress"),
+        };
+        let output = staged.scratch("output");
+        tracing::debug!(plugin = request.id, "probing {}", plugin.subject());
+        let mut child = self.spawn(&request, &output).map_err(|error| self.unusable(&error))?;
+        let mut status = None;
+        let waited = budget.poll("its trial in a child process", || {
+            // A program that reaps all its children leaves no status, but the child has ended.
+            status = child.try_wait().transpose();
+            status.is_some()
+        });
+        if waited.is_err() {
+            let _ = child.kill();
+            // One stuck in a driver may never end, and must not hold up the host.
+            let _ = crate::task::spawn("hotbay-reaper", move || drop(child.wait()));
+        }
+        let progress = fs::read_to_string(&request.progress).unwrap_or_default();
+        let trial = progress.lines().next_back().and_then(|line| serde_json::from_str(line).ok());
+        let verdict = match (trial, waited) {
+            (Some(Trial::Passed), _) => Ok(Probe::Passed),
+            (Some(Trial::Declined), _) => Ok(Probe::Inconclusive),
+            (Some(Trial::WrongAnswer(message)), _) => Err(Error::new(
+                Code::WRONG_ANSWER,
+                message,
+                "use another build, and tell its author",
+            )),
+            // A driver that hangs may come round, but a constructor that does will do so again.
+            (Some(Trial::Loading), Err(error)) if *error.code() == Code::TIMEOUT => {
+                Err(error.of_kind(hotbay_plugin_api::ErrorKind::Invalid))
+            }
+            (_, Err(error)) => Err(error),
+            (Some(trial), Ok(())) => Err(crashed(&trial, status.and_then(Result::ok), &output)),
+            (None, Ok(())) => Err(self
+                .unusable(&io::Error::other(format!("it did not answer{}", last_words(&output))))),
+        };
+        let _ = fs::remove_file(&output);
+        if let (Ok(Probe::Passed), Some(cache)) = (&verdict, cache)
+            && let Err(error) = cache.put(&key, b"")
+        {
+            tracing::debug!("a probe was not cached: {error}");
+        }
+        verdict
+    }
+
+    fn spawn(&self, request: &ProbeRequest, output: &Path) -> io::Result<Child> {
+        let line = serde_json::to_string(request)? + "\n";
+        let output = File::create(output)?;
+        let mut command = Command::new(&self.0);
+        command
+            .args(&self.1)
+            .env(VARIABLE, "1")
+            .stdin(Stdio::piped())
+            .stdout(output.try_clone()?)
+            .stderr(output);
+        // Ctrl-C is for the host to handle; it must not look like a crash of the plugin.
+        #[cfg(unix)]
+        std::os::unix::process::CommandExt::process_group(&mut command, 0);
+        let mut child = command.spawn()?;
+        // A child that does not read has left no progress, which is reported as that.
+        let _ = child.stdin.as_mut().map(|input| input.write_all(line.as_bytes()));
+        Ok(child)
+    }
+
+    fn unusable(&self, cause: &io::Error) -> Error {
+        let message = format!("the probe {} could not be run: {cause}", self.0.display());
+        Error::new(
+            Code::UNAVAILABLE,
+            message,
+            "the probe must be `hotbay`, or call `hotbay::probe_hook()` first in `main`",
+        )
+    }
+}
+
+fn crashed(trial: &Trial, status: Option<ExitStatus>, output: &Path) -> Error {
+    let doing = format!("{trial:?}").to_lowercase();
+    let status = status.map_or_else(String::new, |status| format!(" ({status})"));
+    let message =
+        format!("it ended the process that tried it, while {doing}{status}{}", last_words(output));
+    Error::new(Code::PROBE_CRASHED, message, "use another build, and tell its author")
+}
+
+fn last_words(output: &Path) -> String {
+    let mut tail = Vec::new();
+    let _ = File::open(output).and_then(|mut file| {
+        let start = file.metadata()?.len().saturating_sub(QUOTED_BYTES as u64);
+        io::Seek::seek(&mut file, io::SeekFrom::Start(start))?;
+        file.take(QUOTED_BYTES as u64).read_to_end(&mut tail)
+    });
+    match String::from_utf8_lossy(&tail).trim() {
+        "" => String::new(),
+        words => format!("; it printed {words:?}"),
+    }
+}

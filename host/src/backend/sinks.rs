@@ -1,0 +1,102 @@
+//! The host's ends of the sinks that a call writes to.
+
+use std::cell::Cell;
+
+use hotbay_plugin_api::{ErrorKind, abi};
+use serde::de::DeserializeOwned;
+
+use crate::error::{Code, Error, Result};
+
+/// The most that is kept of one message, and of one JSON document.
+const MOST_TEXT_BYTES: usize = 64 << 10;
+const MOST_JSON_BYTES: usize = 4 << 20;
+
+/// # Safety
+///
+/// As for [`abi::Bytes::as_slice`].
+pub(super) unsafe fn text(bytes: abi::Bytes) -> String {
+    // SAFETY: the caller's promise.
+    let bytes = unsafe { bytes.as_slice() };
+    String::from_utf8_lossy(&bytes[..bytes.len().min(MOST_TEXT_BYTES)]).into_owned()
+}
+
+/// An error in a backend's words. Empty ones are filled in.
+#[cold]
+pub(super) fn backend_error(kind: ErrorKind, code: &str, message: &str, help: &str) -> Error {
+    let code = Code::from_backend(code, kind);
+    let message = if message.is_empty() {
+        format!("the backend failed with {code}")
+    } else {
+        message.to_owned()
+    };
+    let help = match kind {
+        _ if !help.is_empty() => help,
+        ErrorKind::Invalid => "check the call's arguments",
+        ErrorKind::Unsupported => "use a device that offers it",
+        ErrorKind::OutOfMemory => "drop buffers that are no longer needed, or allocate less",
+        ErrorKind::Unavailable => "check the device and its driver",
+        ErrorKind::DeviceLost => "restart the process",
+        _ => "report this to the backend's author",
+    };
+    Error::new(code, message, help).of_kind(kind)
+}
+
+type Report = Cell<Option<Box<[String; 3]>>>;
+
+/// Makes a call that may be pending. Returns whether it is done.
+#[inline]
+pub(super) fn call_waiting(call: impl FnOnce(abi::ErrorSink) -> abi::Status) -> Result<bool> {
+    unsafe extern "C" fn report(
+        context: *mut (),
+        code: abi::Bytes,
+        message: abi::Bytes,
+        help: abi::Bytes,
+    ) {
+        // SAFETY: the context is the cell below, and by the ABI's contract the texts are live.
+        unsafe {
+            (*context.cast::<Report>())
+                .set(Some(Box::new([code, message, help].map(|part| text(part)))))
+        }
+    }
+    let reported = Report::new(None);
+    match call(abi::ErrorSink { context: (&raw const reported).cast_mut().cast(), report }) {
+        abi::STATUS_OK => Ok(true),
+        abi::STATUS_PENDING => Ok(false),
+        status => {
+            let [code, message, help] = *reported.take().unwrap_or_default();
+            Err(backend_error(ErrorKind::from_status(status), &code, &message, &help))
+        }
+    }
+}
+
+#[inline]
+pub(super) fn call(call: impl FnOnce(abi::ErrorSink) -> abi::Status) -> Result<()> {
+    if call_waiting(call)? {
+        Ok(())
+    } else {
+        Err(broken("answered \"pending\" to a call that is no wait"))
+    }
+}
+
+/// Makes a call that writes JSON. Writing nothing gives `None`.
+pub(super) fn call_for_json<T: DeserializeOwned>(
+    what: &str,
+    write_json: impl FnOnce(abi::JsonSink, abi::ErrorSink) -> abi::Status,
+) -> Result<Option<T>> {
+    unsafe extern "C" fn write(context: *mut (), piece: abi::Bytes) {
+        // SAFETY: the context is the vector below, and by the ABI's contract the piece is live.
+        let (json, piece) = unsafe { (&mut *context.cast::<Vec<u8>>(), piece.as_slice()) };
+        json.extend(piece.iter().take(MOST_JSON_BYTES.saturating_sub(json.len())));
+    }
+    let mut json = Vec::<u8>::new();
+    let sink = abi::JsonSink { context: (&raw mut json).cast(), write };
+    call(|error| write_json(sink, error))?;
+    let parsed = (!json.is_empty()).then(|| serde_json::from_slice(&json)).transpose();
+    parsed.map_err(|error| broken(&format!("wrote {what} that cannot be read: {error}")))
+}
+
+/// The backend did something that the ABI forbids.
+#[cold]
+pub(super) fn broken(what: &str) -> Error {
+    backend_error(ErrorKind::Fault, "", &format!("the backend {what}"), "")
+}

@@ -1,0 +1,111 @@
+//! Whether the settings let a plugin run, and with what config.
+
+use std::sync::Arc;
+
+use hotbay_plugin_api::{BackendKind, Capabilities};
+use serde_json::Value;
+
+use super::Plugin;
+use crate::config::{Policy, Problem, Settings, nearest};
+use crate::error::{Code, Error, Result};
+
+/// A plugin that may run, with its checked and completed config.
+#[derive(Debug)]
+pub(crate) struct Candidate {
+    pub(crate) plugin: Arc<Plugin>,
+    /// JSON text.
+    pub(crate) config: String,
+    pub(crate) requires: Vec<String>,
+}
+
+impl Candidate {
+    pub(crate) fn has_code_of(&self, other: &Self) -> bool {
+        self.plugin.sha256() == other.plugin.sha256()
+    }
+
+    /// Whether what one of them did, the other would do.
+    pub(crate) fn is_same_as(&self, other: &Self) -> bool {
+        self.has_code_of(other)
+            && (&self.config, &self.requires) == (&other.config, &other.requires)
+            && self.plugin.siblings() == other.plugin.siblings()
+    }
+
+    /// Fails unless `can` has all that the config requires.
+    pub(crate) fn check_requirements(&self, can: &Capabilities) -> Result<()> {
+        let Some(missing) = self.requires.iter().find(|name| !can.has(name)) else { return Ok(()) };
+        let help = match nearest(missing, can.names())
+            .filter(|_| !Capabilities::cuda().has(missing))
+        {
+            Some(name) => format!("did you mean \"{name}\"? Else use a build that has it"),
+            None => "use a build or a device that has it, or take it out of `requires`".to_owned(),
+        };
+        let message = format!("it lacks \"{missing}\", which the config requires");
+        Err(Error::new(Code::MISSING_CAPABILITY, message, help))
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum Refusal {
+    /// The config or the policy wants no such backend.
+    Disabled,
+    Rejected(Error),
+    /// Its section of the config does not match its schema.
+    Config(Vec<Problem>),
+}
+
+impl Refusal {
+    pub(crate) fn error(&self, plugin: Option<&Plugin>) -> Option<Error> {
+        match (self, plugin) {
+            (Self::Disabled, _) => None,
+            (Self::Rejected(error), _) => Some(error.clone()),
+            (Self::Config(problems), Some(plugin)) => {
+                Some(Problem::refusal(problems).about(plugin.subject()))
+            }
+            (Self::Config(problems), None) => Some(Problem::refusal(problems)),
+        }
+    }
+}
+
+pub(crate) fn admit(plugin: &Arc<Plugin>, settings: &Settings) -> Result<Arc<Candidate>, Refusal> {
+    let manifest = &plugin.manifest;
+    let (own, can) = (settings.plugin(&manifest.id), &manifest.capabilities);
+    if !own.enabled
+        || (settings.policy == Policy::CpuOnly && !can.kinds.contains(&BackendKind::CPU))
+    {
+        return Err(Refusal::Disabled);
+    }
+    let reject = |error: Error| Refusal::Rejected(error.about(plugin.subject()));
+    if !can.runs_here() {
+        let platforms: Vec<_> = can.platforms.iter().map(String::as_str).collect();
+        return Err(reject(super::binary::foreign(&platforms.join(", "))));
+    }
+    if let Some(wanted) = own.version.filter(|wanted| !wanted.matches(&manifest.version)) {
+        let message = format!("it is version {}, and the config allows {wanted}", manifest.version);
+        let help = format!("install such a version, or change /plugins/{}/version", manifest.id);
+        return Err(reject(Error::new(Code::VERSION_NOT_ALLOWED, message, help)));
+    }
+    if let (Some(allowed), Some(hash)) = (&own.sha256, plugin.sha256())
+        && !allowed.iter().any(|allowed| allowed.eq_ignore_ascii_case(hash))
+    {
+        let help =
+            format!("if you trust this file, add its hash to /plugins/{}/sha256", manifest.id);
+        return Err(reject(Error::new(
+            Code::HASH_NOT_ALLOWED,
+            format!("its hash {hash} is not allowed"),
+            help,
+        )));
+    }
+    let mut config = Value::Object(own.config);
+    let problems = plugin.schema.apply(
+        &mut config,
+        &settings.base,
+        &format!("/plugins/{}/config", manifest.id),
+    );
+    if !problems.is_empty() {
+        return Err(Refusal::Config(problems));
+    }
+    let candidate =
+        Candidate { plugin: plugin.clone(), config: config.to_string(), requires: own.requires };
+    candidate.check_requirements(can).map_err(reject)?;
+    Ok(Arc::new(candidate))
+}

@@ -1,0 +1,108 @@
+//! Finds the manifest in a shared library, reading only the few parts that it needs.
+
+use std::io::{Read, Seek};
+
+use object::{ReadCache, ReadRef};
+
+use super::elf;
+use crate::error::{Code, Error, Result};
+
+/// The largest plugin file, in bytes.
+const MOST_FILE_BYTES: u64 = 4 << 30;
+/// The largest manifest, in bytes. The other parts that are read have the same limit.
+const MOST_PART_BYTES: u64 = 1 << 20;
+
+/// What a shared library for this machine says about itself.
+#[derive(Debug, Default)]
+pub(super) struct Binary {
+    /// The `.hotbay` section.
+    pub(super) manifest: Option<Vec<u8>>,
+    pub(super) needs: Needs,
+}
+
+/// The libraries that a file links, and where it says to look for them.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Needs {
+    pub(super) libraries: Vec<String>,
+    /// Folders relative to the file's own.
+    pub(super) beside: Vec<String>,
+}
+
+/// Reads a library, having checked that all of it is there: mapping a cut-off file kills the
+/// process.
+pub(super) fn read(file: impl Read + Seek, len: u64) -> Result<Binary> {
+    let data = &ReadCache::new(file);
+    let start = part(data, len, 0, len.min(8))?;
+    let is = |magic: &[u8]| start.starts_with(magic) || magic.starts_with(start);
+    match () {
+        () if len == 0 => Err(not_a_plugin("it is empty")),
+        () if !is(b"\x7fELF") && !is(b"MZ") => Err(match start {
+            [0xcf, 0xfa, 0xed, 0xfe, ..] | [0xca, 0xfe, 0xba, 0xbe, ..] => foreign("macOS"),
+            _ => not_a_plugin("it is not a shared library"),
+        }),
+        () if len > MOST_FILE_BYTES => {
+            let message = format!("it has {len} bytes, and a plugin may have 4 GiB");
+            Err(Error::new(Code::TOO_LARGE, message, "strip it, or move its data to another file"))
+        }
+        () if is(b"MZ") => Err(foreign("Windows")),
+        () => elf::read(data, len),
+    }
+}
+
+/// Fails unless the file has `size` bytes at `offset`.
+pub(super) fn within(len: u64, offset: u64, size: u64) -> Result<()> {
+    match offset.saturating_add(size) {
+        end if end <= len => Ok(()),
+        end => {
+            let message = format!("it is cut off: it has {len} bytes and needs at least {end}");
+            Err(Error::new(Code::TRUNCATED, message, "let the copy finish, or copy it again"))
+        }
+    }
+}
+
+pub(super) fn part<'a>(
+    data: impl ReadRef<'a>,
+    len: u64,
+    offset: u64,
+    size: u64,
+) -> Result<&'a [u8]> {
+    within(len, offset, size)?;
+    if size > MOST_PART_BYTES {
+        return Err(malformed("a table is implausibly large"));
+    }
+    data.read_bytes_at(offset, size).map_err(|()| {
+        Error::new(Code::UNREADABLE, "reading it failed", "check the disk, and copy the file again")
+    })
+}
+
+pub(super) fn manifest<'a>(
+    data: impl ReadRef<'a>,
+    len: u64,
+    offset: u64,
+    size: u64,
+) -> Result<Vec<u8>> {
+    if size > MOST_PART_BYTES {
+        let message = format!("its manifest has {size} bytes, and may have 1 MiB");
+        return Err(Error::new(
+            Code::BAD_MANIFEST,
+            message,
+            "ask its author for a smaller manifest",
+        ));
+    }
+    Ok(part(data, len, offset, size)?.to_vec())
+}
+
+pub(super) fn not_a_plugin(reason: &str) -> Error {
+    let help = "remove it from the plugin directory, unless a plugin needs it there";
+    Error::new(Code::NOT_A_PLUGIN, reason, help)
+}
+
+pub(super) fn malformed(reason: impl std::fmt::Display) -> Error {
+    Error::new(Code::NOT_A_PLUGIN, format!("it is damaged: {reason}"), "copy or build it again")
+}
+
+pub(super) fn foreign(platform: &str) -> Error {
+    use std::env::consts::{ARCH, OS};
+    let help = format!("use the plugin's build for {OS} on {ARCH}");
+    Error::new(Code::WRONG_ARCHITECTURE, format!("it is built for {platform}"), help)
+}

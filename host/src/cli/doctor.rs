@@ -1,0 +1,145 @@
+//! `hotbay doctor`: why is my GPU not in use?
+
+mod machine;
+
+use std::time::Duration;
+
+use hotbay::{Builder, Criteria, DeviceKind, Error, EventKind, State, Status, Verdict};
+use serde_json::json;
+
+use crate::output::{Output, or_dash, row};
+use crate::{Outcome, list};
+use machine::Machine;
+
+pub fn run(builder: Builder, out: &Output) -> Outcome {
+    let mut events = builder.subscribe();
+    let host = builder.start()?;
+    let initialized = host.accelerators().initialize();
+    let (verdicts, status) = (host.accelerators().explain(&Criteria::new()), host.status());
+    let warnings: Vec<_> = std::iter::from_fn(|| events.next_timeout(Duration::ZERO))
+        .filter_map(|event| {
+            if let EventKind::Warning { error, .. } = event.kind { Some(error) } else { None }
+        })
+        .collect();
+    let machine = Machine::look();
+    let next = next_step(&status, &verdicts, &machine);
+    if out.json {
+        let device = |verdict: &Verdict| json!({ "id": verdict.accelerator.id(), "name": verdict.accelerator.name(), "not_used_because": verdict.lost });
+        let mut report = json!(status);
+        report["devices"] = verdicts.iter().map(device).collect();
+        (report["warnings"], report["machine"], report["next"]) =
+            (json!(warnings), json!(machine), json!(next));
+        out.document(&report);
+    } else {
+        print(&status, &verdicts, &warnings, &machine, out);
+        out.line("");
+        out.lines("", &format!("Next: {next}"));
+    }
+    initialized.map(|()| status.ready)
+}
+
+fn print(
+    status: &Status,
+    verdicts: &[Verdict],
+    warnings: &[Error],
+    machine: &Machine,
+    out: &Output,
+) {
+    let heading = |title: &str| out.lines("", &format!("\n{title}"));
+    out.line("Settings");
+    let config = status
+        .config_file
+        .as_ref()
+        .map_or("none; the defaults apply".to_owned(), |file| file.display().to_string());
+    let dirs = status.plugin_dirs.iter().map(|dir| {
+        row([
+            &"searched",
+            &format!("{}{}", dir.display(), if dir.is_dir() { "" } else { " (no such folder)" }),
+        ])
+    });
+    out.table(
+        "  ",
+        [row([&"config", &config]), row([&"policy", &status.policy])].into_iter().chain(dirs),
+    );
+
+    heading("Files");
+    list::print(&status.files, "  ", out);
+
+    heading(if verdicts.is_empty() { "Devices: none" } else { "Devices" });
+    out.table(
+        "  ",
+        verdicts.iter().map(|Verdict { accelerator, lost, .. }| {
+            let verdict =
+                lost.as_ref().map_or("in use".to_owned(), |reason| format!("not used: {reason}"));
+            row([&accelerator.id(), &accelerator.name(), &verdict])
+        }),
+    );
+
+    heading("This machine");
+    let gpus = if machine.gpus.is_empty() { "none".to_owned() } else { machine.gpus.join(", ") };
+    let found = machine
+        .found
+        .iter()
+        .map(|(what, place)| row([what, &place.as_deref().unwrap_or("not found")]));
+    out.table("  ", [row([&"GPUs on the PCI bus", &gpus])].into_iter().chain(found));
+
+    heading("Environment");
+    out.table(
+        "  ",
+        machine.environment.iter().map(|(name, value)| {
+            row([name, &or_dash(value.as_ref().map(|value| format!("{value:?}")))])
+        }),
+    );
+
+    if !warnings.is_empty() {
+        heading("Warnings");
+        warnings.iter().for_each(|warning| out.lines("  ", &format!("{warning:#}")));
+    }
+}
+
+/// The one thing that is likeliest to help.
+fn next_step(status: &Status, verdicts: &[Verdict], machine: &Machine) -> String {
+    let chosen = verdicts
+        .first()
+        .filter(|best| best.lost.is_none() && status.ready)
+        .map(|best| &best.accelerator);
+    let with_error = |state| {
+        let files = status.files.iter().filter(move |file| file.state == state);
+        files
+            .filter_map(|file| file.error.as_ref())
+            .find(|error| *error.code() != hotbay::Code::NOT_A_PLUGIN)
+    };
+    let sick_gpu = verdicts
+        .iter()
+        .find(|verdict| verdict.accelerator.kind() == DeviceKind::Gpu && !verdict.qualified);
+    let disabled = status
+        .files
+        .iter()
+        .find(|file| file.state == State::Disabled)
+        .and_then(|file| file.id.as_ref());
+    let folder = status
+        .plugin_dirs
+        .first()
+        .map_or("a plugin directory".to_owned(), |dir| dir.display().to_string());
+    if let Some(gpu) = chosen.filter(|chosen| chosen.kind() == DeviceKind::Gpu) {
+        format!("nothing; {} is in use.", gpu.id())
+    } else if status.policy == "cpu-only" && chosen.is_some() {
+        "the policy is cpu-only; set it to prefer-gpu to use a GPU.".to_owned()
+    } else if let Some(error) = with_error(State::Failed).or_else(|| with_error(State::Rejected)) {
+        format!("{}.\n  Because {error}", error.help())
+    } else if let Some(Verdict { accelerator, lost: Some(reason), .. }) = sick_gpu {
+        format!("look into {}: {reason}.", accelerator.id())
+    } else if let Some(id) = disabled {
+        format!("the plugin \"{id}\" is disabled; set /plugins/{id}/enabled to true in the config.")
+    } else if !machine.gpus.is_empty() {
+        format!("this machine has a GPU that no plugin offers; put its backend in {folder}.")
+    } else if chosen.is_some() {
+        format!(
+            "no GPU was found, so the CPU is in use. On a machine that has one, put its backend in {folder}."
+        )
+    } else {
+        format!(
+            "no device that the policy allows was found; put a backend in {folder}, or change the policy."
+        )
+    }
+}

@@ -1,0 +1,237 @@
+//! `run --exercise`: steady traffic whose every answer is checked against plain Rust.
+//!
+//! All values are small whole numbers, so every correct backend gives exactly the same results.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use hotbay::{
+    Accelerator, Buffer, DataType, Kernel, KernelSource, Language, Matmul, OpName, Result, Stream,
+    args,
+};
+use serde_json::json;
+
+use crate::output::{Output, Progress, size};
+
+const THREADS: usize = 2;
+/// Elements that one round works on: a square matrix.
+const SIDE: usize = 32;
+const WINDOW: usize = SIDE * SIDE;
+/// The most elements in one long-lived buffer.
+const BUFFER: usize = 4 << 20;
+/// The contents repeat with this period, a prime, so that a shifted read is noticed.
+const PERIOD: usize = 8191;
+
+#[derive(Default)]
+pub struct Summary {
+    calls: u64,
+    failed: u64,
+    wrong: u64,
+    swaps: u64,
+    longest_call: Duration,
+}
+
+impl Summary {
+    /// Prints it, and returns whether all was well.
+    pub fn report(&self, out: &Output) -> bool {
+        let Self { calls, failed, wrong, swaps, longest_call } = *self;
+        let keys = json!({ "calls": calls, "failed": failed, "wrong": wrong, "swaps": swaps, "longest_call_seconds": longest_call.as_secs_f64() });
+        out.event("summary", keys, &format!("{calls} calls, {failed} failed, {wrong} wrong, {swaps} swaps, the longest call {longest_call:.1?}"));
+        failed == 0 && wrong == 0
+    }
+
+    fn call<T>(&mut self, call: impl FnOnce() -> Result<T>) -> Option<T> {
+        let start = Instant::now();
+        let result = call();
+        self.longest_call = self.longest_call.max(start.elapsed());
+        self.calls += 1;
+        if let Err(error) = &result {
+            self.failed += 1;
+            if self.failed == 1 {
+                tracing::error!("a call failed: {error}");
+            }
+        }
+        result.ok()
+    }
+
+    fn check<'a>(
+        &mut self,
+        what: &str,
+        stream: &Stream,
+        buffer: impl Into<hotbay::Slice<'a, f32>>,
+        expected: &[f32],
+    ) -> Option<()> {
+        if self.call(|| stream.download(buffer))? != expected {
+            self.wrong += 1;
+            if self.wrong == 1 {
+                tracing::error!("{what} gave a wrong answer");
+            }
+        }
+        Some(())
+    }
+}
+
+pub struct Exercise {
+    stop: Arc<AtomicBool>,
+    threads: Vec<JoinHandle<Summary>>,
+    swaps: u64,
+}
+
+impl Exercise {
+    /// Returns once the memory is filled and the threads are computing.
+    pub fn start(accelerator: &Accelerator, resident: u64, out: &Output) -> Result<Self> {
+        let each = (resident as usize / size_of::<f32>() / THREADS).max(WINDOW);
+        let workers = (0..THREADS)
+            .map(|index| Worker::new(accelerator, index, each))
+            .collect::<Result<Vec<_>>>()?;
+        let stop = Arc::new(AtomicBool::new(false));
+        let spawn = |worker: Worker| {
+            let stop = stop.clone();
+            thread::spawn(move || worker.run(&stop))
+        };
+        let threads = workers.into_iter().map(spawn).collect();
+        let (device, bytes) = (accelerator.id(), (each * THREADS * size_of::<f32>()) as u64);
+        let text = format!("{THREADS} threads on {device}, {} resident", size(bytes));
+        out.event("exercising", json!({ "device": device, "resident_bytes": bytes }), &text);
+        Ok(Self { stop, threads, swaps: 0 })
+    }
+
+    pub fn count_swap(&mut self) {
+        self.swaps += 1;
+    }
+
+    pub fn finish(self) -> Summary {
+        self.stop.store(true, Relaxed);
+        let progress = Progress::new();
+        progress.show("checking the resident memory");
+        let parts =
+            self.threads.into_iter().map(|thread| thread.join().expect("a worker does not panic"));
+        parts.fold(Summary { swaps: self.swaps, ..Summary::default() }, |all, part| Summary {
+            calls: all.calls + part.calls,
+            failed: all.failed + part.failed,
+            wrong: all.wrong + part.wrong,
+            swaps: all.swaps,
+            longest_call: all.longest_call.max(part.longest_call),
+        })
+    }
+}
+
+struct Worker {
+    stream: Stream,
+    /// Buffer `n` holds this from element `n % PERIOD` on.
+    pattern: Vec<f32>,
+    resident: Vec<Buffer<f32>>,
+    /// Changed in every round, and mirrored in `expected`. A swap must carry its contents along.
+    state: Buffer<f32>,
+    expected: Vec<f32>,
+    kernel: Option<Kernel>,
+    ops: Vec<OpName>,
+}
+
+impl Worker {
+    fn new(accelerator: &Accelerator, index: usize, len: usize) -> Result<Self> {
+        let stream = accelerator.create_context()?.create_stream()?;
+        let value = |n: usize| ((n % PERIOD).pow(2) / 7 + n % PERIOD + index) % 9;
+        let pattern: Vec<_> =
+            (0..len.min(BUFFER) + PERIOD).map(|n| value(n) as f32 - 4.0).collect();
+        let progress = Progress::new();
+        let fill = |(n, start): (usize, usize)| {
+            progress.show(&format!(
+                "filling the resident memory: {}%",
+                100 * (index * len + start) / (THREADS * len)
+            ));
+            stream.upload(&pattern[n % PERIOD..][..(len - start).clamp(WINDOW, BUFFER)])
+        };
+        let resident = (0..len).step_by(BUFFER).enumerate().map(fill).collect::<Result<_>>()?;
+
+        let can = accelerator.capabilities();
+        let source = KernelSource::map("out = a * x + y")
+            .scalar::<f32>("a")
+            .input::<f32>("x")
+            .input::<f32>("y")
+            .output::<f32>("out");
+        let has_kernels =
+            can.languages.contains(&Language::PORTABLE) && can.supports_type(DataType::F32);
+        // SAFETY: the body touches only its own elements.
+        let kernel =
+            has_kernels.then(|| unsafe { stream.context().compile(&source) }).transpose()?;
+        let ops = can
+            .ops
+            .into_iter()
+            .filter(|op| accelerator.supports(op, DataType::F32, DataType::F32))
+            .collect();
+        Ok(Self {
+            state: stream.alloc_zeroed(WINDOW)?,
+            expected: vec![0.0; WINDOW],
+            stream,
+            pattern,
+            resident,
+            kernel,
+            ops,
+        })
+    }
+
+    fn run(mut self, stop: &AtomicBool) -> Summary {
+        let mut summary = Summary::default();
+        for round in 0.. {
+            if self.round(round, &mut summary).is_none() {
+                // A backend that fails at once must not turn this into a spin.
+                thread::sleep(Duration::from_millis(10));
+            }
+            if stop.load(Relaxed) {
+                break;
+            }
+        }
+        // Whole buffers are not what the longest call is meant to show.
+        let longest_call = summary.longest_call;
+        for (n, buffer) in self.resident.iter().enumerate() {
+            summary.check(
+                "resident memory",
+                &self.stream,
+                buffer,
+                &self.pattern[n % PERIOD..][..buffer.len()],
+            );
+        }
+        Summary { longest_call, ..summary }
+    }
+
+    /// Ends early if a call fails.
+    fn round(&mut self, round: usize, summary: &mut Summary) -> Option<()> {
+        let Self { stream, state, expected, .. } = self;
+        let n = round % self.resident.len();
+        let start = round.wrapping_mul(104_729) % (self.resident[n].len() - WINDOW + 1);
+        let x = self.resident[n].slice(start..start + WINDOW).ok()?;
+        let values = &self.pattern[n % PERIOD + start..][..WINDOW];
+        summary.check("a download", stream, x, values)?;
+
+        if round.is_multiple_of(1000) {
+            summary.call(|| stream.fill(&mut *state, 1.0))?;
+            expected.fill(1.0);
+        }
+        if self.ops.contains(&OpName::AXPY) {
+            summary.call(|| stream.axpy(2.0, x, &mut *state))?;
+            expected.iter_mut().zip(values).for_each(|(y, x)| *y += 2.0 * x);
+        }
+        let mut out = summary.call(|| stream.alloc::<f32>(WINDOW))?;
+        if let Some(kernel) = &self.kernel {
+            summary.call(|| stream.run(kernel, WINDOW, args![3.0_f32, x, &*state, &mut out]))?;
+            let blend: Vec<_> = values.iter().zip(&*expected).map(|(x, y)| 3.0 * x + y).collect();
+            summary.check("the kernel", stream, &out, &blend)?;
+        }
+        if self.ops.contains(&OpName::MATMUL) {
+            summary.call(|| stream.matmul(Matmul::new(SIDE, SIDE, SIDE), x, x, &mut out))?;
+            let dot = |at: usize| {
+                (0..SIDE).map(|k| values[at / SIDE * SIDE + k] * values[k * SIDE + at % SIDE]).sum()
+            };
+            summary.check("matmul", stream, &out, &(0..WINDOW).map(dot).collect::<Vec<_>>())?;
+        }
+        if self.ops.contains(&OpName::SUM) {
+            summary.call(|| stream.sum(x, out.slice_mut(..SIDE)?))?;
+            let sums: Vec<f32> = values.chunks(SIDE).map(|row| row.iter().sum()).collect();
+            summary.check("sum", stream, out.slice(..SIDE).ok()?, &sums)?;
+        }
+        summary.check("a long-lived buffer", stream, &*state, expected)
+    }
+}

@@ -1,0 +1,174 @@
+//! Gates, and the protocol that closes them all at once.
+//!
+//! A gate is a lock and a flag. The lock alone makes a swap safe. The flag makes it finish: calls
+//! wait outside a flagged gate, so traffic cannot keep the lock, or keep a queue full.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use parking_lot::{Condvar, Mutex, MutexGuard};
+
+use crate::error::Result;
+use crate::task::Budget;
+
+/// The longest that a blocking wait stays inside a gate.
+pub(super) const SLICE: Duration = Duration::from_millis(1);
+/// How long the first attempt to close may hold calls back.
+const FIRST_PATIENCE: Duration = Duration::from_millis(3);
+
+/// On a cache line of its own, so that two streams' calls share nothing.
+#[repr(align(128))]
+pub(super) struct Gate<T> {
+    state: Mutex<T>,
+    flagged: AtomicBool,
+    outside: Mutex<()>,
+    lowered: Condvar,
+}
+
+impl<T> Gate<T> {
+    pub(super) fn new(state: T) -> Self {
+        Self {
+            state: Mutex::new(state),
+            flagged: AtomicBool::new(false),
+            outside: Mutex::new(()),
+            lowered: Condvar::new(),
+        }
+    }
+
+    /// Passes the gate, to bring new work.
+    #[inline]
+    pub(super) fn enter(&self) -> MutexGuard<'_, T> {
+        if self.flagged.load(Relaxed) {
+            self.wait_outside();
+        }
+        self.state.lock()
+    }
+
+    #[cold]
+    fn wait_outside(&self) {
+        self.lowered.wait_while(&mut self.outside.lock(), |()| self.flagged.load(Relaxed));
+    }
+
+    /// Passes the gate whatever its flag, for bookkeeping that another gate's call may need.
+    pub(super) fn lock(&self) -> MutexGuard<'_, T> {
+        self.state.lock()
+    }
+
+    pub(super) fn try_lock(&self) -> Option<MutexGuard<'_, T>> {
+        self.state.try_lock()
+    }
+
+    pub(super) fn get_mut(&mut self) -> &mut T {
+        self.state.get_mut()
+    }
+
+    fn flag(&self, flagged: bool) {
+        let outside = self.outside.lock();
+        self.flagged.store(flagged, Relaxed);
+        drop(outside);
+        if !flagged {
+            self.lowered.notify_all();
+        }
+    }
+}
+
+/// What is behind a stream's gate.
+pub(super) trait Drain {
+    /// Waits up to `timeout` for queued work. Returns whether none is left.
+    fn drain(&mut self, timeout: Duration) -> bool;
+}
+
+/// Raised flags. Dropping them lowers them, so no failure or panic leaves a gate closed.
+struct Flags<'a, C, S> {
+    control: &'a Gate<C>,
+    streams: Vec<Arc<Gate<S>>>,
+}
+
+impl<C, S> Flags<'_, C, S> {
+    fn raise(&mut self, streams: Vec<Arc<Gate<S>>>) {
+        self.control.flag(true);
+        streams.iter().for_each(|gate| gate.flag(true));
+        self.keep_only(streams);
+    }
+
+    fn keep_only(&mut self, kept: Vec<Arc<Gate<S>>>) {
+        let addresses: std::collections::HashSet<_> = kept.iter().map(Arc::as_ptr).collect();
+        let earlier = std::mem::replace(&mut self.streams, kept);
+        earlier
+            .iter()
+            .filter(|gate| !addresses.contains(&Arc::as_ptr(gate)))
+            .for_each(|gate| gate.flag(false));
+    }
+}
+
+impl<C, S> Drop for Flags<'_, C, S> {
+    fn drop(&mut self) {
+        self.control.flag(false);
+        self.streams.iter().for_each(|gate| gate.flag(false));
+    }
+}
+
+/// Runs `action` with every gate closed and every stream drained. Returns its result and how long
+/// the last attempt held calls back.
+///
+/// An attempt gives up after a few milliseconds and reopens every gate but those of the streams
+/// that were still busy. Once these have drained, the next attempt allows for work of that length.
+/// So a call that never returns stalls other streams once, and briefly, while long work on many
+/// streams cannot starve the swap.
+pub(super) fn close<C, S: Drain, R>(
+    control: &Gate<C>,
+    streams_of: impl Fn(&C) -> Vec<Arc<Gate<S>>>,
+    budget: &Budget,
+    action: impl FnOnce(&mut C, &mut [MutexGuard<'_, S>]) -> R,
+) -> Result<(R, Duration)> {
+    let since = Instant::now();
+    let mut flags = Flags { control, streams: Vec::new() };
+    let mut patience = FIRST_PATIENCE;
+    loop {
+        let start = Instant::now();
+        control.flag(true);
+        let streams = streams_of(&control.lock());
+        flags.raise(streams.clone());
+        let (mut held, mut busy) = (Vec::with_capacity(streams.len()), Vec::new());
+        for gate in &streams {
+            let left = || patience.saturating_sub(start.elapsed());
+            match gate
+                .state
+                .try_lock_for(left())
+                .and_then(|mut state| state.drain(left()).then_some(state))
+            {
+                Some(state) => held.push(state),
+                None => busy.push(gate.clone()),
+            }
+        }
+        if busy.is_empty() {
+            let mut registry = control.lock();
+            // A stream may have slipped past the control gate's flag. Then go round again.
+            if streams_of(&registry).iter().map(Arc::as_ptr).eq(streams.iter().map(Arc::as_ptr)) {
+                let result = action(&mut registry, &mut held);
+                drop((registry, held, flags));
+                return Ok((result, start.elapsed()));
+            }
+        }
+        drop(held);
+        control.flag(false);
+        flags.keep_only(busy);
+        let what = "waiting for work in flight";
+        budget.check(since, what)?;
+        for gate in &flags.streams {
+            while !gate.state.try_lock_for(SLICE).is_some_and(|mut state| {
+                let drained = state.drain(SLICE);
+                MutexGuard::unlock_fair(state);
+                drained
+            }) {
+                budget.check(since, what)?;
+            }
+        }
+        patience =
+            patience.max(start.elapsed() * 3 / 2).min(budget.limit.saturating_sub(since.elapsed()));
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,153 @@
+//! The gate protocol under seeded, randomized schedules.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::mpsc;
+use std::thread;
+
+use proptest::prelude::*;
+
+use super::*;
+use crate::error::Code;
+use crate::task::Cancel;
+
+/// A stream whose queued work takes a number of waits, not an amount of time.
+struct Model {
+    generation: u64,
+    queued: u32,
+}
+
+impl Drain for Model {
+    fn drain(&mut self, _: Duration) -> bool {
+        self.queued = self.queued.saturating_sub(1);
+        self.queued == 0
+    }
+}
+
+#[derive(Default)]
+struct Control {
+    generation: u64,
+    streams: Vec<Arc<Gate<Model>>>,
+}
+
+fn new_stream(control: &Gate<Control>) -> Arc<Gate<Model>> {
+    let mut control = control.enter();
+    let stream = Arc::new(Gate::new(Model { generation: control.generation, queued: 0 }));
+    control.streams.push(stream.clone());
+    stream
+}
+
+/// `buffer` stands for the handles that a swap re-points outside any one stream.
+fn swap(control: &Gate<Control>, buffer: &AtomicU64, budget: &Budget) -> Result<()> {
+    let swapped = close(
+        control,
+        |control| control.streams.clone(),
+        budget,
+        |control, streams| {
+            assert_eq!(streams.len(), control.streams.len());
+            control.generation += 1;
+            buffer.store(control.generation, Relaxed);
+            for stream in streams {
+                assert_eq!(stream.queued, 0, "swapped with work in flight");
+                thread::yield_now();
+                stream.generation = control.generation;
+            }
+        },
+    );
+    swapped.map(drop)
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Move {
+    Queue(u32),
+    /// Takes the control gate from inside a stream's, as recording an event does.
+    Record,
+    NewStream,
+    DropStream,
+    Yield,
+}
+
+fn moves() -> impl Strategy<Value = Vec<Move>> {
+    let others =
+        prop::sample::select(&[Move::Record, Move::NewStream, Move::DropStream, Move::Yield][..]);
+    prop::collection::vec(prop_oneof![(0..4_u32).prop_map(Move::Queue), others], 1..24)
+}
+
+fn play(
+    moves: &[Move],
+    control: &Gate<Control>,
+    buffer: &AtomicU64,
+    streams: &mut Vec<Arc<Gate<Model>>>,
+) {
+    for &step in moves {
+        let stream = streams.last().unwrap();
+        match step {
+            Move::Queue(work) => {
+                let mut stream = stream.enter();
+                thread::yield_now();
+                assert_eq!(stream.generation, buffer.load(Relaxed), "two generations in one call");
+                stream.queued = (stream.queued + work).min(8);
+            }
+            Move::Record => {
+                let stream = stream.enter();
+                assert_eq!(stream.generation, control.lock().generation);
+            }
+            Move::NewStream if streams.len() < 4 => streams.push(new_stream(control)),
+            Move::DropStream if streams.len() > 1 => {
+                control.lock().streams.retain(|other| !Arc::ptr_eq(other, stream));
+                streams.pop();
+            }
+            _ => thread::yield_now(),
+        }
+    }
+}
+
+proptest! {
+    #![proptest_config(crate::seeded(48))]
+
+    #[test]
+    fn endless_traffic_neither_starves_a_swap_nor_sees_half_of_one(
+        scripts in prop::collection::vec(moves(), 1..4),
+    ) {
+        let (control, buffer) = (Gate::new(Control::default()), AtomicU64::new(0));
+        let done = Cancel::default();
+        thread::scope(|scope| {
+            for moves in &scripts {
+                scope.spawn(|| {
+                    let mut streams = vec![new_stream(&control)];
+                    while !done.is_raised() {
+                        play(moves, &control, &buffer, &mut streams);
+                        thread::yield_now();
+                    }
+                });
+            }
+            let swaps = scope.spawn(|| (0..8).try_for_each(|_| {
+                thread::yield_now();
+                swap(&control, &buffer, &Budget::new(Duration::from_secs(60)))
+            }));
+            let outcome = swaps.join();
+            done.raise();
+            outcome.unwrap().unwrap();
+        });
+        prop_assert_eq!(control.lock().generation, 8);
+    }
+}
+
+#[test]
+fn a_call_that_never_returns_holds_back_only_its_own_stream() {
+    let (control, buffer) = (Gate::new(Control::default()), AtomicU64::new(0));
+    let (stuck, other) = (new_stream(&control), new_stream(&control));
+    let inside = stuck.enter();
+    let (give_up, (sender, outcome)) = (Cancel::default(), mpsc::channel());
+    thread::scope(|scope| {
+        scope.spawn(|| sender.send(swap(&control, &buffer, &Budget::until(&give_up))));
+        while !stuck.flagged.load(Relaxed) {
+            thread::yield_now();
+        }
+        // The swap has no deadline, so these pass only because it reopened their gates.
+        (0..1000).for_each(|_| drop((other.enter(), control.enter())));
+        give_up.raise();
+    });
+    assert_eq!(*outcome.recv().unwrap().unwrap_err().code(), Code::CANCELLED);
+    drop(inside);
+    assert_eq!(stuck.enter().generation, 0);
+}

@@ -1,0 +1,199 @@
+//! Small problems whose answers are known, run through all that a device claims.
+//!
+//! The numbers are small and whole, so every type gives them exactly, in any order of summing.
+
+use std::sync::Arc;
+
+use hotbay_plugin_api::{
+    DataType, Element, KernelSource, Language, OpName, Reduction, bf16, f16, with_element,
+};
+
+use super::{Accelerator, Bay, Buffer, Matmul, Stream};
+use crate::backend::{Instance, ListedDevice};
+use crate::error::{Code, Error, Result};
+
+/// Odd, and long enough to reach both the vector part of a loop and its tail.
+const LEN: usize = 67;
+
+trait Whole: Element {
+    fn of(value: u8) -> Self;
+}
+
+macro_rules! whole {
+    ($($type:ty),*) => {$(
+        impl Whole for $type {
+            fn of(value: u8) -> Self {
+                value as $type
+            }
+        }
+    )*};
+}
+whole!(f32, f64, i8, i16, i32, i64, u8, u16, u32, u64);
+
+impl Whole for f16 {
+    fn of(value: u8) -> Self {
+        value.into()
+    }
+}
+
+impl Whole for bf16 {
+    fn of(value: u8) -> Self {
+        value.into()
+    }
+}
+
+/// Returns the number of answers checked. It uses a bay of its own, so it works on a generation
+/// that serves nobody yet, and leaves the program's counts alone.
+pub(crate) fn check_known_answers(
+    id: &str,
+    instance: &Arc<Instance>,
+    device: ListedDevice,
+) -> Result<usize> {
+    let bay = Bay::new(id, || {});
+    let serving = bay.dock(instance.clone(), vec![device]);
+    bay.open(serving.clone());
+    let accelerator = Accelerator::new(bay, serving.devices().remove(0).0);
+    let mut exam =
+        Exam { stream: accelerator.create_context()?.create_stream()?, accelerator, checked: 0 };
+    exam.memory()?;
+    let can = exam.accelerator.capabilities();
+    for &data_type in &can.data_types {
+        with_element!(data_type, T => exam.ops::<T>()?, else ());
+    }
+    if can.languages.contains(&Language::PORTABLE) && can.supports_type(DataType::F32) {
+        exam.kernels()?;
+    }
+    Ok(exam.checked)
+}
+
+struct Exam {
+    accelerator: Accelerator,
+    stream: Stream,
+    checked: usize,
+}
+
+/// `len` values below `bound`, in no simple order.
+fn pattern(len: usize, seed: usize, bound: usize) -> Vec<u8> {
+    (0..len).map(|index| ((index * index + 3 * index + seed) % 13 % bound) as u8).collect()
+}
+
+impl Exam {
+    fn upload<T: Whole>(&self, values: &[u8]) -> Result<Buffer<T>> {
+        self.stream.upload(&values.iter().map(|&value| T::of(value)).collect::<Vec<_>>())
+    }
+
+    fn expect<T: Whole>(
+        &mut self,
+        what: &str,
+        buffer: &Buffer<T>,
+        expected: impl IntoIterator<Item = u8>,
+    ) -> Result<()> {
+        self.checked += 1;
+        let answers = self.stream.download(buffer)?.into_iter().zip(expected).enumerate();
+        let mut wrong = answers.filter(|(_, (got, expected))| *got != T::of(*expected));
+        wrong.next().map_or(Ok(()), |(index, (got, expected))| {
+            let (device, data_type) = (self.accelerator.id(), T::TYPE);
+            let message = format!(
+                "{what} of {data_type} on {device} gave {got:?} at {index}, not {expected}"
+            );
+            Err(Error::new(Code::WRONG_ANSWER, message, "use another build, and tell its author"))
+        })
+    }
+
+    fn memory(&mut self) -> Result<()> {
+        let values = pattern(LEN, 1, 13);
+        let source = self.upload::<u32>(&values)?;
+        self.expect("an upload", &source, values.clone())?;
+        let mut target = self.stream.alloc_zeroed::<u32>(LEN)?;
+        self.stream.copy(source.slice(5..25)?, target.slice_mut(1..21)?)?;
+        self.stream.fill(target.slice_mut(30..33)?, 99)?;
+        let mut expected = vec![0; LEN];
+        expected[1..21].copy_from_slice(&values[5..25]);
+        expected[30..33].fill(99);
+        self.expect("a copy and a fill", &target, expected)
+    }
+
+    fn ops<T: Whole>(&mut self) -> Result<()> {
+        let has = |exam: &Self, op, output| exam.accelerator.supports(&op, T::TYPE, output);
+        let (a, b) = (pattern(LEN, 2, 7), pattern(LEN, 5, 5));
+        let pairs = || a.iter().zip(&b);
+        let (x, mut y) = (self.upload::<T>(&a)?, self.upload::<T>(&b)?);
+        let mut out = self.stream.alloc_zeroed::<T>(LEN)?;
+        if has(self, OpName::ADD, T::TYPE) {
+            self.stream.add(&x, &y, &mut out)?;
+            self.expect("add", &out, pairs().map(|(a, b)| a + b))?;
+        }
+        if has(self, OpName::MUL, T::TYPE) {
+            self.stream.mul(&x, &y, &mut out)?;
+            self.expect("mul", &out, pairs().map(|(a, b)| a * b))?;
+        }
+        if has(self, OpName::AXPY, T::TYPE) {
+            self.stream.axpy(T::of(3), &x, &mut y)?;
+            self.expect("axpy", &y, pairs().map(|(a, b)| 3 * a + b))?;
+        }
+        if has(self, OpName::MAX, T::TYPE) {
+            let mut out = self.stream.alloc_zeroed::<T>(13)?;
+            self.stream.max(x.slice(..39)?, &mut out)?;
+            self.expect(
+                "max",
+                &out,
+                a[..39].chunks(3).map(|row| row.iter().copied().fold(0, u8::max)),
+            )?;
+        }
+        // The widened output stands in where a device offers only that.
+        let output = |exam: &Self, op: OpName| {
+            [T::TYPE, T::TYPE.widened()].into_iter().find(|&output| has(exam, op.clone(), output))
+        };
+        if let Some(output) = output(self, OpName::SUM) {
+            with_element!(output, O => self.sum::<T, O>()?, else ());
+        }
+        if let Some(output) = output(self, OpName::MATMUL) {
+            // Backends take one path for a tiny product, and another for a larger one.
+            for shape in [(3, 5, 4), (17, 19, 21)] {
+                with_element!(output, O => self.matmul::<T, O>(shape)?, else ());
+            }
+        }
+        Ok(())
+    }
+
+    fn sum<T: Whole, O: Whole>(&mut self) -> Result<()> {
+        let values = pattern(3 * LEN, 4, 2);
+        let mut out = self.stream.alloc_zeroed::<O>(3)?;
+        self.stream.sum(&self.upload::<T>(&values)?, &mut out)?;
+        self.expect("sum", &out, values.chunks(LEN).map(|row| row.iter().sum()))
+    }
+
+    fn matmul<T: Whole, O: Whole>(&mut self, (m, k, n): (usize, usize, usize)) -> Result<()> {
+        let (a, b) = (pattern(m * k, 3, 3), pattern(k * n, 6, 3));
+        let mut c = self.stream.alloc_zeroed::<O>(m * n)?;
+        self.stream.matmul(
+            Matmul::new(m, k, n),
+            &self.upload::<T>(&a)?,
+            &self.upload::<T>(&b)?,
+            &mut c,
+        )?;
+        let dot = |index: usize| {
+            (0..k).map(|inner| a[index / n * k + inner] * b[inner * n + index % n]).sum()
+        };
+        self.expect("matmul", &c, (0..m * n).map(dot))
+    }
+
+    fn kernels(&mut self) -> Result<()> {
+        let signature =
+            |source: KernelSource| source.scalar::<f32>("a").input::<f32>("x").output::<f32>("out");
+        let map = signature(KernelSource::map("out = a * x + i"));
+        let reduce = signature(KernelSource::reduce(Reduction::Sum, "out = a * x"));
+        // SAFETY: the bodies touch only their own elements.
+        let (map, reduce) = unsafe {
+            (self.stream.context().compile(&map)?, self.stream.context().compile(&reduce)?)
+        };
+        let values = pattern(LEN, 7, 2);
+        let x = self.upload::<f32>(&values)?;
+        let (mut out, mut total) =
+            (self.stream.alloc_zeroed::<f32>(LEN)?, self.stream.alloc_zeroed::<f32>(1)?);
+        self.stream.run(&map, LEN, crate::args![3.0_f32, &x, &mut out])?;
+        self.expect("a portable map", &out, values.iter().zip(0..).map(|(x, i)| 3 * x + i))?;
+        self.stream.run(&reduce, LEN, crate::args![3.0_f32, &x, &mut total])?;
+        self.expect("a portable reduction", &total, [3 * values.iter().sum::<u8>()])
+    }
+}

@@ -1,0 +1,206 @@
+//! The keys of the config file. Their schema is derived from these types.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use schemars::JsonSchema;
+use semver::VersionReq;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use super::{Problem, Schema};
+
+/// Which devices a program may be given.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum Policy {
+    /// A GPU if one works, else the CPU.
+    #[default]
+    PreferGpu,
+    /// A GPU, or an error.
+    RequireGpu,
+    /// The CPU. No other backend is loaded, so no driver is called.
+    CpuOnly,
+}
+
+impl std::fmt::Display for Policy {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.pad(match self {
+            Self::PreferGpu => "prefer-gpu",
+            Self::RequireGpu => "require-gpu",
+            Self::CpuOnly => "cpu-only",
+        })
+    }
+}
+
+/// Settings of a hotbay host. Relative paths start at this file.
+#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+#[schemars(title = "hotbay's config file")]
+pub(crate) struct Settings {
+    /// For editors; hotbay ignores it.
+    #[serde(rename = "$schema")]
+    schema: Option<String>,
+    /// The folders to search. By default `plugins` beside the executable, and `hotbay/plugins`
+    /// in the user's data directory.
+    #[schemars(extend("items" = { "type": "string", "format": "path", "minLength": 1 }))]
+    pub(super) plugin_dirs: Option<Vec<PathBuf>>,
+    /// Which devices a program may be given.
+    #[schemars(with = "String", extend("enum" = ["prefer-gpu", "require-gpu", "cpu-only"]))]
+    pub(crate) policy: Policy,
+    /// The longest that a probe, a lifecycle step or a health check may take.
+    pub(crate) timeout_seconds: Seconds,
+    /// The longest that a swap or a stop waits for queued work.
+    pub(crate) drain_seconds: Seconds,
+    /// The time between health checks.
+    pub(crate) health_seconds: Seconds,
+    /// The time between metrics events.
+    pub(crate) metrics_seconds: Seconds,
+    /// The time between rescans of a watching host, which find what file events miss.
+    pub(crate) rescan_seconds: Seconds,
+    /// The wait before a failed backend is tried again. It doubles each time, up to 128 times this.
+    pub(crate) retry_seconds: Seconds,
+    /// The first choice of folder for private copies of plugins. It must allow execution.
+    #[schemars(length(min = 1), extend("format" = "path"))]
+    pub(crate) staging_dir: Option<PathBuf>,
+    /// Where passed probes are remembered. By default HOTBAY_CACHE_DIR, or else the user's cache
+    /// directory.
+    #[schemars(length(min = 1), extend("format" = "path"))]
+    pub(crate) cache_dir: Option<PathBuf>,
+    /// Load plugins even from files and folders that every user may write to.
+    pub(crate) allow_world_writable: bool,
+    /// Each plugin's settings, by id.
+    pub(crate) plugins: BTreeMap<String, PluginSettings>,
+    #[serde(skip)]
+    pub(crate) file: Option<PathBuf>,
+    /// Where relative paths start.
+    #[serde(skip)]
+    pub(crate) base: PathBuf,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[schemars(inline)]
+pub(crate) struct Seconds(#[schemars(range(min = 0.001, max = 31_536_000))] f64);
+
+impl Seconds {
+    pub(crate) fn get(self) -> Duration {
+        Duration::from_secs_f64(self.0)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+#[schemars(inline)]
+pub(crate) struct PluginSettings {
+    /// Whether to load it.
+    pub(crate) enabled: bool,
+    /// The versions that may run, as Cargo writes them: `^1.2`, or `=1.2.3` to pin one.
+    #[schemars(with = "Option<String>")]
+    pub(crate) version: Option<VersionReq>,
+    /// The hashes of the only files that may run.
+    #[schemars(inner(pattern(r"^[0-9a-fA-F]{64}$")))]
+    pub(crate) sha256: Option<Vec<String>>,
+    /// Capabilities that it must have, such as `f64`, `matmul` or `jit`.
+    pub(crate) requires: Vec<String>,
+    /// The plugin's own settings, as its schema describes them.
+    pub(crate) config: Map<String, Value>,
+}
+
+impl Default for PluginSettings {
+    fn default() -> Self {
+        Self {
+            enabled: true,
+            version: None,
+            sha256: None,
+            requires: Vec::new(),
+            config: Map::new(),
+        }
+    }
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            schema: None,
+            plugin_dirs: None,
+            policy: Policy::default(),
+            timeout_seconds: Seconds(30.0),
+            drain_seconds: Seconds(10.0),
+            health_seconds: Seconds(10.0),
+            metrics_seconds: Seconds(60.0),
+            rescan_seconds: Seconds(5.0),
+            retry_seconds: Seconds(2.0),
+            staging_dir: None,
+            cache_dir: None,
+            allow_world_writable: false,
+            plugins: BTreeMap::new(),
+            file: None,
+            base: PathBuf::new(),
+        }
+    }
+}
+
+impl Settings {
+    pub(crate) fn json_schema() -> Value {
+        schemars::schema_for!(Self).to_value()
+    }
+
+    /// Reads what is right in `value`, and adds the rest to `problems`.
+    pub(super) fn from_value(mut value: Value, base: &Path, problems: &mut Vec<Problem>) -> Self {
+        static SCHEMA: LazyLock<Schema> = LazyLock::new(|| {
+            Schema::new(&Settings::json_schema()).expect("the derived schema is valid")
+        });
+        if value.as_object().is_some_and(Map::is_empty) {
+            return Self { base: base.to_owned(), ..Self::default() };
+        }
+        let mut wrong = SCHEMA.apply(&mut value, base, "");
+        for (id, plugin) in value["plugins"].as_object().into_iter().flatten() {
+            if let Some(Err(error)) = plugin["version"].as_str().map(VersionReq::parse) {
+                let message =
+                    format!("{error}; write a requirement such as \"^1.2\" or \"=1.2.3\"");
+                wrong.push(Problem::new(Problem::child("/plugins", id) + "/version", message));
+            }
+        }
+        wrong.iter().for_each(|problem| remove_setting(&mut value, &problem.at));
+        problems.append(&mut wrong);
+        let settings = serde_json::from_value(value).unwrap_or_else(|error| {
+            if problems.is_empty() {
+                problems.push(Problem::new("", error.to_string()));
+            }
+            Self::default()
+        });
+        Self { base: base.to_owned(), ..settings }
+    }
+
+    pub(crate) fn plugin(&self, id: &str) -> PluginSettings {
+        self.plugins.get(id).cloned().unwrap_or_default()
+    }
+
+    /// Whether the user named the folders, so that a missing one is worth a word.
+    pub(crate) fn names_plugin_dirs(&self) -> bool {
+        self.plugin_dirs.is_some()
+    }
+
+    pub(crate) fn plugin_dirs(&self) -> Vec<PathBuf> {
+        self.plugin_dirs.clone().unwrap_or_else(|| {
+            let beside =
+                std::env::current_exe().ok().and_then(|exe| Some(exe.parent()?.to_owned()));
+            let data = directories::BaseDirs::new().map(|user| user.data_dir().join("hotbay"));
+            beside.into_iter().chain(data).map(|dir| dir.join("plugins")).collect()
+        })
+    }
+}
+
+/// Removes the host's key, or the plugin's key, that `pointer` lies within.
+fn remove_setting(value: &mut Value, pointer: &str) {
+    let depth = if pointer.starts_with("/plugins/") { 3 } else { 1 };
+    let setting = pointer.split('/').take(depth + 1).collect::<Vec<_>>().join("/");
+    if let Some((parent, key)) = setting.rsplit_once('/')
+        && let Some(Value::Object(parent)) = value.pointer_mut(parent)
+    {
+        parent.remove(&key.replace("~1", "/").replace("~0", "~"));
+    }
+}

@@ -1,0 +1,125 @@
+//! The host that a program starts.
+
+mod accelerators;
+mod builder;
+mod criteria;
+
+use std::fmt;
+use std::sync::Arc;
+use std::thread::JoinHandle;
+
+use parking_lot::Mutex;
+
+pub use accelerators::{Accelerators, Verdict};
+pub use builder::Builder;
+pub use criteria::Criteria;
+
+use crate::error::Result;
+use crate::observe::{Status, Subscription, Swap};
+use crate::process::Process;
+use crate::state::{State, Step};
+use crate::supervisor::{Message, Order, Shared};
+use crate::task::{Reply, Task};
+
+/// Finds, runs and replaces backends.
+///
+/// Dropping it stops and unloads them all. Handles that outlive it fail every call with
+/// [`Code::UNAVAILABLE`](crate::Code), and the last of them unloads its backend.
+pub struct Host {
+    core: Arc<Core>,
+    supervisor: Option<JoinHandle<()>>,
+}
+
+/// What a host's futures need, and may keep after the host is gone.
+struct Core {
+    shared: Arc<Shared>,
+    process: Process,
+    /// The id of the default accelerator, once one was asked for.
+    default: Mutex<Option<String>>,
+}
+
+impl Core {
+    fn ask<T>(&self, message: impl FnOnce(Reply<T>) -> Message) -> Task<T> {
+        if let Err(error) = self.process.check() {
+            return Task::ready(Err(error));
+        }
+        let (task, reply) = Task::pair();
+        self.shared.send(message(reply));
+        task
+    }
+}
+
+impl Host {
+    /// Begins setting one up.
+    pub fn builder() -> Builder {
+        Builder::default()
+    }
+
+    /// Finds and selects devices.
+    pub fn accelerators(&self) -> Accelerators<'_> {
+        Accelerators::new(&self.core)
+    }
+
+    /// Events from now on. [`Builder::subscribe`] also gets those of the start.
+    pub fn subscribe(&self) -> Subscription {
+        self.core.shared.bus.subscribe()
+    }
+
+    /// Every file, backend and device, with their figures. Serve it as JSON at `/status`, and
+    /// [as text](Status::to_prometheus) at `/metrics`.
+    pub fn status(&self) -> Status {
+        self.core.shared.board.status(self.core.shared.bus.missed())
+    }
+
+    /// For `/healthz`: false only when the process must restart, because a device is lost.
+    pub fn is_live(&self) -> bool {
+        self.core.shared.board.is_live()
+    }
+
+    /// For `/readyz`: a device that the policy allows works. A failed swap leaves it true.
+    pub fn is_ready(&self) -> bool {
+        self.core.shared.board.is_ready()
+    }
+
+    /// Reads the config and the files again, and gives the best file with this id a new
+    /// generation, even if nothing has changed. If no generation was running, it starts one.
+    ///
+    /// It fails unless that file ends up serving, and the old generation then goes on.
+    pub fn reload(&self, id: &str) -> Result<Swap> {
+        self.reload_async(id).wait()
+    }
+
+    /// [`reload`](Self::reload), as a future that can be cancelled.
+    pub fn reload_async(&self, id: &str) -> Task<Swap> {
+        self.core.ask(|reply| Message::Order(id.to_owned(), Order::Reload(reply)))
+    }
+
+    /// Takes one step of a plugin's life, within the config's `timeout_seconds`, and returns the
+    /// state after it. The host then leaves the plugin alone until it is running again.
+    pub fn step(&self, id: &str, step: Step) -> Result<State> {
+        self.step_async(id, step).wait()
+    }
+
+    /// [`step`](Self::step), as a future that can be cancelled or given a shorter deadline.
+    pub fn step_async(&self, id: &str, step: Step) -> Task<State> {
+        self.core.ask(|reply| Message::Order(id.to_owned(), Order::Step(step, reply)))
+    }
+}
+
+impl Drop for Host {
+    fn drop(&mut self) {
+        let supervisor = self.supervisor.take();
+        if !self.core.process.is_current() {
+            return std::mem::forget((supervisor, self.core.clone()));
+        }
+        self.core.shared.shut_down();
+        // A panic there has been printed, and there is nothing more to do about it.
+        let _ = supervisor.map(JoinHandle::join);
+    }
+}
+
+impl fmt::Debug for Host {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Host").finish_non_exhaustive()
+    }
+}

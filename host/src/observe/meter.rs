@@ -1,0 +1,151 @@
+//! Counts one device's calls, across all generations, with nothing shared on a stream's path.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use hotbay_plugin_api::ErrorKind;
+use parking_lot::Mutex;
+
+use crate::error::{Code, Error};
+
+/// The clock is read for one call in this many. A prime, so that no loop's period matches it.
+const TIMED_EVERY: u64 = 61;
+/// Backends invent codes, and each becomes a label. Past this many, a kind's default stands in.
+const MOST_CODES: usize = 32;
+
+/// Calls counted by one writer at a time, on a cache line of their own.
+#[derive(Default)]
+#[repr(align(128))]
+pub(crate) struct Tally {
+    calls: AtomicU64,
+    timed: AtomicU64,
+    timed_nanoseconds: AtomicU64,
+}
+
+/// Adds without a locked instruction, which is right for a single writer.
+#[inline]
+fn add(counter: &AtomicU64, amount: u64) -> u64 {
+    let before = counter.load(Relaxed);
+    counter.store(before.wrapping_add(amount), Relaxed);
+    before
+}
+
+impl Tally {
+    /// Counts `call`, and times it now and then. The caller excludes other writers.
+    #[inline]
+    pub(crate) fn count<T>(&self, call: impl FnOnce() -> T) -> T {
+        let start = add(&self.calls, 1).is_multiple_of(TIMED_EVERY).then(Instant::now);
+        let result = call();
+        if let Some(start) = start {
+            add(&self.timed_nanoseconds, start.elapsed().as_nanos() as u64);
+            add(&self.timed, 1);
+        }
+        result
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Meter {
+    /// Calls made outside any stream.
+    other_calls: AtomicU64,
+    bytes: AtomicU64,
+    books: Mutex<Books>,
+}
+
+#[derive(Default)]
+struct Books {
+    streams: Vec<Arc<Tally>>,
+    /// What dropped streams had counted, and all errors.
+    closed: Reading,
+}
+
+#[derive(Clone, Default)]
+pub(crate) struct Reading {
+    pub(crate) calls: u64,
+    pub(crate) timed: u64,
+    pub(crate) timed_total: Duration,
+    pub(crate) errors: BTreeMap<Code, u64>,
+    /// Errors that were the backend's fault, and the latest.
+    pub(crate) faults: u64,
+    pub(crate) last_fault: Option<Error>,
+    pub(crate) bytes: u64,
+}
+
+impl Reading {
+    fn include(&mut self, tally: &Tally) {
+        self.calls += tally.calls.load(Relaxed);
+        self.timed += tally.timed.load(Relaxed);
+        self.timed_total += Duration::from_nanos(tally.timed_nanoseconds.load(Relaxed));
+    }
+}
+
+impl Meter {
+    pub(crate) fn open_tally(&self) -> Arc<Tally> {
+        let tally = Arc::<Tally>::default();
+        self.books.lock().streams.push(tally.clone());
+        tally
+    }
+
+    pub(crate) fn close_tally(&self, tally: &Arc<Tally>) {
+        let mut books = self.books.lock();
+        books.streams.retain(|other| !Arc::ptr_eq(other, tally));
+        books.closed.include(tally);
+    }
+
+    /// The number of live streams.
+    pub(crate) fn open_tallies(&self) -> usize {
+        self.books.lock().streams.len()
+    }
+
+    pub(crate) fn count_call(&self) {
+        self.other_calls.fetch_add(1, Relaxed);
+    }
+
+    pub(crate) fn count_error(&self, error: &Error) {
+        let closed = &mut self.books.lock().closed;
+        let has_room = closed.errors.len() < MOST_CODES || closed.errors.contains_key(error.code());
+        let code =
+            if has_room { error.code().clone() } else { Code::from_backend("", error.kind()) };
+        *closed.errors.entry(code).or_default() += 1;
+        if error.kind() == ErrorKind::Fault {
+            closed.faults += 1;
+            closed.last_fault = Some(error.clone());
+        }
+    }
+
+    pub(crate) fn allocated(&self, bytes: u64) {
+        self.bytes.fetch_add(bytes, Relaxed);
+    }
+
+    pub(crate) fn freed(&self, bytes: u64) {
+        self.bytes.fetch_sub(bytes, Relaxed);
+    }
+
+    pub(crate) fn read(&self) -> Reading {
+        let books = self.books.lock();
+        let mut reading = books.closed.clone();
+        books.streams.iter().for_each(|tally| reading.include(tally));
+        reading.calls += self.other_calls.load(Relaxed);
+        reading.bytes = self.bytes.load(Relaxed);
+        reading
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_backend_that_invents_codes_cannot_grow_the_labels() {
+        let meter = Meter::default();
+        for n in 0..1000 {
+            let code = Code::from_backend(&format!("code-{n}"), ErrorKind::Fault);
+            meter.count_error(&Error::new(code, "", "").of_kind(ErrorKind::Fault));
+        }
+        let errors = meter.read().errors;
+        assert_eq!(errors.len(), MOST_CODES + 1);
+        assert_eq!(errors[&Code::BACKEND_FAULT], 1000 - MOST_CODES as u64);
+    }
+}

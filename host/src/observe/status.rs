@@ -1,0 +1,212 @@
+//! A snapshot of a host.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use hotbay_plugin_api::{Health, HealthReport};
+use semver::Version;
+use serde::Serialize;
+
+use super::Meter;
+use crate::error::{Code, Error};
+use crate::state::State;
+
+/// A host at one moment. Taking it calls no plugin, so it works while one hangs.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Status {
+    /// False only when the process must restart: a device is lost.
+    pub live: bool,
+    /// A device that the policy allows works.
+    pub ready: bool,
+    /// The policy in force, as the config names it.
+    pub policy: String,
+    /// The config file in force, if any.
+    #[serde(serialize_with = "super::lossy_path")]
+    pub config_file: Option<PathBuf>,
+    /// Why the latest edit of the config was refused, until one is accepted.
+    pub config_error: Option<Error>,
+    /// The folders that are searched.
+    #[serde(serialize_with = "lossy_paths")]
+    pub plugin_dirs: Vec<PathBuf>,
+    /// Every backend, by id.
+    pub plugins: Vec<PluginStatus>,
+    /// Every file found, then the built-in backends.
+    pub files: Vec<FileStatus>,
+    /// Events that subscribers were too slow for.
+    pub missed_events: u64,
+}
+
+fn lossy_paths<S: serde::Serializer>(paths: &[PathBuf], out: S) -> Result<S::Ok, S::Error> {
+    out.collect_seq(paths.iter().map(|path| path.to_string_lossy()))
+}
+
+/// One file, and what became of it.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct FileStatus {
+    /// Where it is; none for a built-in backend.
+    #[serde(serialize_with = "super::lossy_path")]
+    pub path: Option<PathBuf>,
+    /// Its id, if its manifest could be read.
+    pub id: Option<String>,
+    /// Its version, likewise.
+    pub version: Option<Version>,
+    /// Its hash, likewise.
+    pub sha256: Option<String>,
+    /// What became of it.
+    pub state: State,
+    /// Why it was rejected, or failed.
+    pub error: Option<Error>,
+}
+
+/// One build of a plugin.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Build {
+    /// Its file; none for a built-in backend.
+    #[serde(serialize_with = "super::lossy_path")]
+    pub path: Option<PathBuf>,
+    /// Its version.
+    pub version: Version,
+    /// Its file's hash.
+    pub sha256: Option<String>,
+}
+
+/// One backend.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct PluginStatus {
+    /// Its id.
+    pub id: String,
+    /// The state of its present generation.
+    pub state: State,
+    /// The worst health among its devices.
+    pub health: Health,
+    /// The number of its present generation, or 0.
+    pub generation: u64,
+    /// The build that the files and the config ask for.
+    pub wanted: Option<Build>,
+    /// The build that is running.
+    pub serving: Option<Build>,
+    /// Why the wanted build, with the wanted config, is not the one running.
+    pub error: Option<Error>,
+    /// Swaps that succeeded.
+    pub swaps: u64,
+    /// Swaps that were refused.
+    pub failed_swaps: u64,
+    /// The pauses of all swaps together.
+    #[serde(rename = "pause_seconds", serialize_with = "super::seconds")]
+    pub pause: Duration,
+    /// Generations whose code stayed mapped.
+    pub retained: u64,
+    /// Its figures.
+    pub metrics: Metrics,
+    /// Every device that it has had.
+    pub devices: Vec<DeviceStatus>,
+}
+
+impl PluginStatus {
+    pub(crate) fn new(id: &str) -> Self {
+        Self {
+            id: id.to_owned(),
+            state: State::Discovered,
+            health: Health::Unknown,
+            generation: 0,
+            wanted: None,
+            serving: None,
+            error: None,
+            swaps: 0,
+            failed_swaps: 0,
+            pause: Duration::ZERO,
+            retained: 0,
+            metrics: Metrics::default(),
+            devices: Vec::new(),
+        }
+    }
+}
+
+/// One device. Its counts run on across swaps.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct DeviceStatus {
+    /// Its id, such as `cpu:0`.
+    pub id: String,
+    /// Its health.
+    pub health: Health,
+    /// Why.
+    pub reason: String,
+    /// Calls made to it.
+    pub calls: u64,
+    /// Calls that failed, by code.
+    pub errors: BTreeMap<Code, u64>,
+    /// The sample of calls on streams that were timed.
+    pub timed_calls: u64,
+    /// How long those took together.
+    #[serde(rename = "timed_seconds", serialize_with = "super::seconds")]
+    pub timed_total: Duration,
+    /// Bytes in the program's buffers.
+    pub memory_bytes: u64,
+    /// Bytes that it has. 0 is unknown.
+    pub total_memory: u64,
+}
+
+impl DeviceStatus {
+    pub(crate) fn new(id: String, health: HealthReport, meter: &Meter, total_memory: u64) -> Self {
+        let reading = meter.read();
+        Self {
+            id,
+            health: health.status,
+            reason: health.reason,
+            calls: reading.calls,
+            errors: reading.errors,
+            timed_calls: reading.timed,
+            timed_total: reading.timed_total,
+            memory_bytes: reading.bytes,
+            total_memory,
+        }
+    }
+}
+
+/// A backend's figures, over all its devices.
+#[derive(Clone, Debug, Default, Serialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
+#[non_exhaustive]
+pub struct Metrics {
+    /// How long it has been running. A swap does not reset it.
+    #[serde(rename = "uptime_seconds", serialize_with = "super::seconds")]
+    #[cfg_attr(test, schemars(with = "f64"))]
+    pub uptime: Duration,
+    /// Calls made to it.
+    pub calls: u64,
+    /// Calls that failed.
+    pub errors: u64,
+    /// How long a call on a stream keeps its caller, from a sample. Queued work is not in it.
+    #[serde(rename = "mean_latency_seconds", serialize_with = "super::seconds")]
+    #[cfg_attr(test, schemars(with = "f64"))]
+    pub mean_latency: Duration,
+    /// Bytes in the program's buffers.
+    pub memory_bytes: u64,
+    /// The backend's own figures, as of its latest health check.
+    pub backend: BTreeMap<String, f64>,
+}
+
+impl Metrics {
+    pub(crate) fn new(
+        uptime: Duration,
+        devices: &[DeviceStatus],
+        backend: BTreeMap<String, f64>,
+    ) -> Self {
+        let sum = |part: fn(&DeviceStatus) -> u64| devices.iter().map(part).sum::<u64>();
+        let timed: Duration = devices.iter().map(|device| device.timed_total).sum();
+        Self {
+            uptime,
+            calls: sum(|device| device.calls),
+            errors: sum(|device| device.errors.values().sum()),
+            mean_latency: timed.div_f64(sum(|device| device.timed_calls).max(1) as f64),
+            memory_bytes: sum(|device| device.memory_bytes),
+            backend,
+        }
+    }
+}

@@ -1,0 +1,42 @@
+//! Tells a process from its forked child, where no thread, lock or driver of the parent works.
+
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+
+use crate::error::{Code, Error, Result};
+
+/// How many forks lie between the first process and this one.
+static FORKS: AtomicU32 = AtomicU32::new(0);
+
+/// The process in which a value was made.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Process(u32);
+
+impl Process {
+    pub(crate) fn current() -> Self {
+        #[cfg(unix)]
+        {
+            extern "C" fn in_child() {
+                FORKS.fetch_add(1, Relaxed);
+            }
+            static REGISTERED: std::sync::Once = std::sync::Once::new();
+            // SAFETY: the handler only changes an atomic, which is safe after a fork.
+            REGISTERED
+                .call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(in_child)) });
+        }
+        Self(FORKS.load(Relaxed))
+    }
+
+    #[inline]
+    pub(crate) fn is_current(self) -> bool {
+        self.0 == FORKS.load(Relaxed)
+    }
+
+    #[inline]
+    pub(crate) fn check(self) -> Result<()> {
+        if self.is_current() {
+            return Ok(());
+        }
+        let help = "start a new host in the child, or fork before starting one";
+        Err(Error::new(Code::UNAVAILABLE, "this handle was made before a fork", help))
+    }
+}

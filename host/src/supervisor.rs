@@ -1,0 +1,284 @@
+//! Decides what runs.
+//!
+//! There is one path: scan, and tell each backend's keeper what should run; the keeper compares
+//! that with what runs and acts on the difference. Start-up, a dropped file, a config edit and a
+//! retry all take it. Each keeper has a thread, so a slow backend delays no other.
+
+mod board;
+mod generation;
+mod health;
+mod keeper;
+mod probe_child;
+mod survey;
+mod watcher;
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, mpsc};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+pub(crate) use board::{Board, Offer};
+pub(crate) use keeper::Order;
+pub(crate) use probe_child::own_probe_command;
+pub use probe_child::probe_hook;
+pub(crate) use survey::Survey;
+
+use crate::backend::{ProbeCommand, Staging};
+use crate::catalog::Plugin;
+use crate::config::nearest;
+use crate::error::{Code, Error, Result};
+use crate::observe::{Bus, EventKind};
+use crate::task::{Cancel, Reply, Task, spawn};
+use keeper::Keeper;
+use watcher::Watcher;
+
+/// A rescan waits until file events have paused this long; longer after a removal, which is often
+/// the first half of a replacement. A folder that is never quiet is scanned anyway.
+const QUIET: Duration = Duration::from_millis(20);
+const QUIET_AFTER_REMOVAL: Duration = Duration::from_millis(200);
+const LONGEST_DELAY: Duration = Duration::from_secs(1);
+
+/// What the host, the supervisor and the keepers all hold.
+pub(crate) struct Shared {
+    pub(crate) bus: Arc<Bus>,
+    pub(crate) board: Board,
+    staging: Staging,
+    options: Options,
+    shutdown: Cancel,
+    inbox: mpsc::Sender<Message>,
+}
+
+pub(crate) struct Options {
+    pub(crate) probe: Option<ProbeCommand>,
+    pub(crate) watch: bool,
+    pub(crate) auto_start: bool,
+}
+
+pub(crate) enum Message {
+    /// A file may have changed. Its content will decide.
+    Hint {
+        removal: bool,
+    },
+    /// A file did not have the bytes that the last scan saw.
+    Stale,
+    /// A keeper has changed the board.
+    Changed,
+    /// For the keeper of an id.
+    Order(String, Order),
+    /// Rescan, with a new built-in backend if there is one, and have every keeper refresh.
+    Refresh(Option<Arc<Plugin>>, Reply<Vec<Task<()>>>),
+    Shutdown,
+}
+
+impl Shared {
+    /// After shutdown the message is dropped, which fails any request in it.
+    pub(crate) fn send(&self, message: Message) {
+        let _ = self.inbox.send(message);
+    }
+
+    /// Has every step that is in progress give up, and the supervisor end.
+    pub(crate) fn shut_down(&self) {
+        self.shutdown.raise();
+        self.send(Message::Shutdown);
+    }
+}
+
+struct Supervisor {
+    shared: Arc<Shared>,
+    survey: Survey,
+    watcher: Option<Watcher>,
+    keepers: BTreeMap<String, (mpsc::Sender<Order>, JoinHandle<()>)>,
+    /// When the first and the latest pending hint ask for a rescan.
+    hinted: Option<(Instant, Instant)>,
+    scanned: Instant,
+    /// The device last announced as a fallback.
+    fallback: Option<String>,
+}
+
+/// Starts the backends of a survey whose config is sound, on other threads.
+pub(crate) fn start(
+    survey: Survey,
+    bus: Arc<Bus>,
+    options: Options,
+) -> Result<(Arc<Shared>, JoinHandle<()>)> {
+    let (inbox, messages) = mpsc::channel();
+    let board = Board::new(survey.catalog().clone());
+    let shared = Arc::new(Shared {
+        bus,
+        board,
+        staging: Staging::default(),
+        options,
+        shutdown: Cancel::default(),
+        inbox,
+    });
+    let watcher = shared.options.watch.then(|| Watcher::new(shared.inbox.clone()));
+    let mut supervisor = Supervisor {
+        shared: shared.clone(),
+        survey,
+        watcher,
+        keepers: BTreeMap::new(),
+        hinted: None,
+        scanned: Instant::now(),
+        fallback: None,
+    };
+    // Before this returns, so that no change after it can go unseen.
+    supervisor.watch();
+    Ok((shared, spawn("hotbay", move || supervisor.run(&messages))?))
+}
+
+impl Supervisor {
+    fn run(mut self, messages: &mpsc::Receiver<Message>) {
+        if self.shared.options.probe.is_none()
+            && self.survey.catalog().entries.iter().any(|entry| entry.path.is_some())
+        {
+            self.shared.bus.emit(None, EventKind::Warning { error: no_probe() });
+        }
+        self.hand_out();
+        self.announce();
+        loop {
+            let wait = self
+                .next_scan()
+                .map_or(Duration::MAX, |due| due.saturating_duration_since(Instant::now()));
+            match messages.recv_timeout(wait) {
+                Ok(Message::Shutdown) | Err(mpsc::RecvTimeoutError::Disconnected) => break,
+                Ok(message) => self.handle(message),
+                Err(mpsc::RecvTimeoutError::Timeout) => {}
+            }
+            if self.next_scan().is_some_and(|due| due <= Instant::now()) {
+                self.rescan();
+            }
+        }
+        self.watcher = None;
+        self.keepers.values().for_each(|(orders, _)| drop(orders.send(Order::Shutdown)));
+        self.keepers.into_values().for_each(|(_, thread)| drop(thread.join()));
+        self.shared.board.close();
+        self.shared.bus.close();
+    }
+
+    fn next_scan(&self) -> Option<Instant> {
+        let periodic = self
+            .watcher
+            .as_ref()
+            .map(|_| self.scanned + self.survey.catalog().settings.rescan_seconds.get());
+        self.hinted.map(|(first, latest)| latest.min(first + LONGEST_DELAY)).or(periodic)
+    }
+
+    fn hint(&mut self, quiet: Duration) {
+        let due = Instant::now() + quiet;
+        self.hinted =
+            Some(self.hinted.map_or((due, due), |(first, latest)| (first, latest.max(due))));
+    }
+
+    fn handle(&mut self, message: Message) {
+        match message {
+            Message::Hint { removal } => {
+                self.hint(if removal { QUIET_AFTER_REMOVAL } else { QUIET })
+            }
+            Message::Stale => {
+                self.survey.forget_files();
+                self.hint(QUIET);
+            }
+            Message::Changed => self.announce(),
+            Message::Order(id, order) => {
+                let mut refusal = None;
+                if matches!(order, Order::Reload(_)) {
+                    self.rescan();
+                    refusal = self.survey.config_error().cloned();
+                }
+                match (refusal, self.keepers.get(&id)) {
+                    (Some(error), _) => order.refuse(error),
+                    (_, None) => order.refuse(self.unknown(&id)),
+                    (_, Some((orders, _))) => drop(orders.send(order)),
+                }
+            }
+            Message::Refresh(built_in, reply) => {
+                if let Some(Err(error)) = built_in.map(|plugin| self.survey.register(plugin)) {
+                    return reply.send(Err(error));
+                }
+                self.rescan();
+                let refresh = |(orders, _): &(mpsc::Sender<Order>, _)| {
+                    let (task, reply) = Task::pair();
+                    let _ = orders.send(Order::Refresh(reply));
+                    task
+                };
+                reply.send(Ok(self.keepers.values().map(refresh).collect()));
+            }
+            Message::Shutdown => {}
+        }
+    }
+
+    fn unknown(&self, id: &str) -> Error {
+        let help = match nearest(id, self.keepers.keys().map(String::as_str)) {
+            Some(known) => format!("did you mean \"{known}\"?"),
+            None => "`hotbay list` shows the plugins that were found".to_owned(),
+        };
+        Error::new(Code::UNKNOWN_PLUGIN, format!("no plugin has the id \"{id}\""), help)
+    }
+
+    fn watch(&mut self) {
+        let dirs = self.survey.catalog().settings.plugin_dirs();
+        if self
+            .watcher
+            .as_mut()
+            .is_some_and(|watcher| watcher.follow(dirs, self.survey.config_file()))
+        {
+            // What happened between the scan and the new watch has no event.
+            self.hint(QUIET);
+        }
+    }
+
+    fn rescan(&mut self) {
+        self.hinted = None;
+        self.survey.update();
+        self.scanned = Instant::now();
+        self.watch();
+        self.hand_out();
+        self.announce();
+    }
+
+    fn hand_out(&mut self) {
+        let catalog = self.survey.catalog().clone();
+        self.shared.board.set_catalog(catalog.clone(), self.survey.config_error().cloned());
+        self.survey.report(&self.shared.bus);
+        for (orders, _) in self.keepers.values() {
+            let _ = orders.send(Order::Want(catalog.clone()));
+        }
+        for id in catalog.ids() {
+            if !self.keepers.contains_key(id) {
+                match Keeper::spawn(id, &self.shared, &catalog) {
+                    Ok(keeper) => drop(self.keepers.insert(id.to_owned(), keeper)),
+                    Err(error) => self.shared.bus.emit(None, EventKind::Error { error }),
+                }
+            }
+        }
+    }
+
+    /// Emits `fallback` when that changes, and `ready` once.
+    fn announce(&mut self) {
+        let board = &self.shared.board;
+        let was_ready = board.is_settled();
+        if !was_ready && !board.keepers_have_settled() {
+            return;
+        }
+        let fallback = board.fallback();
+        let device = fallback.as_ref().map(|(device, _)| device.clone());
+        if let Some((device, reason)) = fallback.filter(|_| device != self.fallback) {
+            self.shared.bus.emit(None, EventKind::Fallback { device, reason });
+        }
+        self.fallback = device;
+        if !was_ready {
+            let devices = board.selectable().iter().map(|accelerator| accelerator.id()).collect();
+            self.shared.bus.emit(None, EventKind::Ready { devices });
+            board.settle();
+        }
+    }
+}
+
+fn no_probe() -> Error {
+    let message = "plugins are loaded without a trial in a child process, so a bad one can crash this program";
+    Error::new(
+        Code::UNSUPPORTED,
+        message,
+        "call `hotbay::probe_hook()` first in `main`, or set `Builder::probe_command`",
+    )
+}

@@ -1,0 +1,96 @@
+//! A device's health, from its backend's own check, its known answers and its rate of faults.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use hotbay_plugin_api::{DeviceFacts, ErrorKind, Health, HealthReport};
+
+use crate::backend::ListedDevice;
+use crate::compute::{Device, Serving, check_known_answers};
+use crate::error::Error;
+use crate::task::Cancel;
+
+/// A device is unhealthy when, between two checks, at least this many calls were the backend's
+/// faults, and at least one call in this many. Fewer make it degraded.
+const UNHEALTHY_FAULTS: u64 = 3;
+const UNHEALTHY_ONE_IN: u64 = 4;
+
+/// What one round of checks found.
+pub(crate) struct Checkup {
+    pub(super) generation: u64,
+    pub(super) reports: Vec<(Arc<Device>, HealthReport)>,
+    pub(super) metrics: Option<BTreeMap<String, f64>>,
+}
+
+/// Asks the backend about each device, raises `answered`, and then checks known answers on those
+/// that are in use or in trouble. Others are left alone, since a check makes a context on a GPU.
+pub(super) fn check(serving: &Serving, generation: u64, answered: &Cancel) -> Checkup {
+    let (instance, devices) = (&serving.instance, serving.devices());
+    let ask =
+        |&(_, handle): &(_, _)| instance.health(handle).unwrap_or_else(|error| report_of(&error));
+    let own: Vec<_> = devices.iter().map(ask).collect();
+    let metrics =
+        instance.metrics().inspect_err(|error| tracing::warn!("no metrics: {error}")).ok();
+    answered.raise();
+    let reports = devices.into_iter().zip(own).map(|((device, handle), own)| {
+        let is_due = device.is_in_use() || device.health().status > Health::Healthy;
+        if !is_due || own.status >= Health::Unhealthy || device.health().status == Health::Critical
+        {
+            return (device, own);
+        }
+        let listed = ListedDevice { handle, facts: DeviceFacts::clone(&device.facts()) };
+        match check_known_answers(device.plugin(), instance, listed) {
+            // A device that the program has filled is not ill.
+            Err(error) if error.kind() != ErrorKind::OutOfMemory => (device, report_of(&error)),
+            _ => (device, own),
+        }
+    });
+    Checkup { generation, reports: reports.collect(), metrics }
+}
+
+fn report_of(error: &Error) -> HealthReport {
+    match error.kind() {
+        ErrorKind::DeviceLost => Device::lost(error),
+        // A backend need not have a check of its own.
+        ErrorKind::Unsupported => HealthReport::healthy(),
+        _ => HealthReport::new(Health::Unhealthy, error.message()),
+    }
+}
+
+/// One device's counts at the last check, and its health as last announced.
+pub(super) struct Chart {
+    pub(super) device: Arc<Device>,
+    pub(super) announced: Health,
+    calls: u64,
+    faults: u64,
+}
+
+impl Chart {
+    pub(super) fn new(device: Arc<Device>) -> Self {
+        Self { device, announced: Health::Unknown, calls: 0, faults: 0 }
+    }
+
+    /// Sets the device's health to the worse of `report` and what its calls since last time show.
+    pub(super) fn judge(&mut self, report: HealthReport) {
+        let (calls, faults, last) = self.restart();
+        let status = match faults {
+            0 => Health::Healthy,
+            UNHEALTHY_FAULTS.. if faults * UNHEALTHY_ONE_IN >= calls => Health::Unhealthy,
+            _ => Health::Degraded,
+        };
+        let reason = last.filter(|_| faults > 0).map(|last| {
+            format!("{faults} of {calls} calls failed in the backend; the last: {last}")
+        });
+        let by_faults = HealthReport::new(status, reason.unwrap_or_default());
+        self.device.set_health(if by_faults.status > report.status { by_faults } else { report });
+    }
+
+    /// Starts counting anew. Returns the calls and faults since last time, and the last fault.
+    pub(super) fn restart(&mut self) -> (u64, u64, Option<Error>) {
+        let now = self.device.meter.read();
+        let since =
+            (now.calls.saturating_sub(self.calls), now.faults - self.faults, now.last_fault);
+        (self.calls, self.faults) = (now.calls, now.faults);
+        since
+    }
+}

@@ -1,0 +1,79 @@
+//! The child's side of a probe.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use crate::backend::{Image, Instance, ProbeCommand, ProbeRequest, Trial};
+use crate::compute::check_known_answers;
+use crate::error::{Code, Result};
+use crate::task::Cancel;
+
+static IS_HOOKED: AtomicBool = AtomicBool::new(false);
+
+/// Lets hosts in this program try each new plugin in a child process before loading it, so that
+/// a build that crashes, hangs or computes wrongly never gets in. Call it first in `main`.
+///
+/// The child is this same program. There, this function runs the trial and never returns.
+pub fn probe_hook() {
+    match ProbeRequest::receive() {
+        None => IS_HOOKED.store(true, Relaxed),
+        Some(request) => {
+            // The input ends when the host does, even if it was killed.
+            std::thread::spawn(|| {
+                let _ = io::copy(&mut io::stdin(), &mut io::sink());
+                exit(1)
+            });
+            let reported = request.and_then(|request| {
+                request.report(&match try_out(&request) {
+                    Ok(()) => Trial::Passed,
+                    Err(error) if *error.code() == Code::WRONG_ANSWER => {
+                        Trial::WrongAnswer(error.to_string())
+                    }
+                    Err(_) => Trial::Declined,
+                })
+            });
+            exit(reported.inspect_err(|error| eprintln!("{error}")).is_err().into())
+        }
+    }
+}
+
+/// This program, if it calls [`probe_hook`].
+pub(crate) fn own_probe_command() -> Option<ProbeCommand> {
+    // The link stays true when the program's file is upgraded under it.
+    let link = std::path::Path::new("/proc/self/exe");
+    let program = if link.exists() { link.to_owned() } else { std::env::current_exe().ok()? };
+    IS_HOOKED.load(Relaxed).then(|| ProbeCommand(program, Vec::new()))
+}
+
+fn try_out(request: &ProbeRequest) -> Result<()> {
+    // A report that is lost makes the host name an earlier step, and no more.
+    let reached = |trial| drop(request.report(&trial));
+    reached(Trial::Loading);
+    let instance =
+        Arc::new(Instance::create(Image::open(&request.id, &request.file, &request.siblings)?)?);
+    reached(Trial::Starting);
+    instance.initialize(&request.config, &Cancel::default())?;
+    instance.start(&Cancel::default())?;
+    let devices = instance.devices()?;
+    reached(Trial::Computing);
+    let checked =
+        devices.into_iter().map(|device| check_known_answers(&request.id, &instance, device));
+    // A device that cannot be used must not hide another's wrong answer.
+    let worst =
+        checked.filter_map(Result::err).max_by_key(|error| *error.code() == Code::WRONG_ANSWER);
+    worst.map_or(Ok(()), Err)?;
+    reached(Trial::Unloading);
+    Ok(())
+}
+
+/// Ends at once: the program's exit handlers were not written for this process.
+fn exit(status: i32) -> ! {
+    #[cfg(unix)]
+    // SAFETY: `_exit` has no precondition.
+    unsafe {
+        libc::_exit(status)
+    }
+    #[cfg(not(unix))]
+    std::process::exit(status)
+}

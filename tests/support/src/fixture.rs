@@ -1,0 +1,112 @@
+//! Builds of the Rust fixture plugin.
+
+use std::path::Path;
+use std::sync::LazyLock;
+
+use hotbay::{Capabilities, Language, Stream};
+use object::read::elf::ElfFile64;
+use object::{LittleEndian, Object, ObjectSection};
+use serde_json::{Value, json};
+
+use crate::{Site, built_library};
+
+static COMPILED: LazyLock<Vec<u8>> =
+    LazyLock::new(|| std::fs::read(built_library("hotbay_fixture")).unwrap());
+
+/// One build of the fixture, with the id `fix` and one device. Its script has the places and
+/// sorts of fault.
+#[derive(Clone)]
+#[must_use]
+pub struct Fixture {
+    manifest: Value,
+    script: Value,
+}
+
+impl Fixture {
+    /// Version `1.<answer>.0`, whose [`answer_of`] is `answer`.
+    pub fn new(answer: u64) -> Self {
+        let mut capabilities = Capabilities::cpu_fallback();
+        (capabilities.jit, capabilities.languages) = (true, [Language::PORTABLE].into());
+        let dial = json!({ "type": "integer", "minimum": 0, "default": 7 });
+        let manifest = json!({
+            "abi": 1,
+            "id": "fix",
+            "version": format!("1.{answer}.0"),
+            "capabilities": capabilities,
+            "config_schema": { "type": "object", "additionalProperties": false, "properties": { "dial": dial } },
+        });
+        let script = json!({
+            "answer": answer,
+            "devices": [{}],
+            "kernels": true,
+            "kernel_cache": Site::kernel_cache(),
+            "memory_limit": 0,
+            "leaks_thread": false,
+            "faults": [],
+        });
+        Self { manifest, script }
+    }
+
+    /// The id `gpu`, with one device that says it is a GPU.
+    pub fn gpu(answer: u64) -> Self {
+        let mut gpu = Self::new(answer).manifest("id", json!("gpu"));
+        gpu.manifest["capabilities"]["kinds"] = json!(["simulated"]);
+        gpu.script("devices", json!([{ "kind": "gpu", "dedicated": true }]))
+    }
+
+    /// Sets a key of the manifest.
+    pub fn manifest(mut self, key: &str, value: Value) -> Self {
+        self.manifest[key] = value;
+        self
+    }
+
+    /// Sets a key of the script.
+    pub fn script(mut self, key: &str, value: Value) -> Self {
+        self.script[key] = value;
+        self
+    }
+
+    fn with(mut self, fault: Value) -> Self {
+        self.script["faults"].as_array_mut().unwrap().push(fault);
+        self
+    }
+
+    /// Does `what` at every call of `at`.
+    pub fn fault(self, at: &str, what: &str) -> Self {
+        self.fault_after(0, at, what)
+    }
+
+    /// Does `what` at every call of `at` but the first few.
+    pub fn fault_after(self, calls: u64, at: &str, what: &str) -> Self {
+        self.with(json!({ "at": at, "what": what, "after": calls }))
+    }
+
+    /// Does `what` at each call of `at` while the file `switch` exists.
+    pub fn fault_while(self, switch: &Path, at: &str, what: &str) -> Self {
+        self.with(json!({ "at": at, "what": what, "switch": switch }))
+    }
+
+    /// The plugin file.
+    pub fn bytes(&self) -> Vec<u8> {
+        let file =
+            with_section(COMPILED.clone(), ".hotbay", self.manifest.to_string().as_bytes(), 0);
+        with_section(file, ".script", self.script.to_string().as_bytes(), b' ')
+    }
+}
+
+/// Overwrites a section of a library with `contents` and then `padding`.
+pub fn with_section(mut file: Vec<u8>, name: &str, contents: &[u8], padding: u8) -> Vec<u8> {
+    let parsed = ElfFile64::<LittleEndian>::parse(&*file).unwrap();
+    let (start, len) = parsed.section_by_name(name).unwrap().file_range().unwrap();
+    let section = &mut file[start as usize..][..len as usize];
+    section.fill(padding);
+    section[..contents.len()].copy_from_slice(contents);
+    file
+}
+
+/// Which build of the fixture serves this stream, as its own code computes it.
+pub fn answer_of(stream: &Stream) -> hotbay::Result<u64> {
+    let mut answer = stream.alloc::<u64>(1)?;
+    stream.fill(&mut answer, 0)?;
+    Ok(stream.download(&answer)?[0])
+}

@@ -1,0 +1,36 @@
+//! What the end-to-end tests share: a folder to work in, plugin files, and the real command.
+
+mod command;
+mod events;
+mod fixture;
+mod site;
+
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+pub use command::{Ran, Running, hotbay_path};
+pub use events::Events;
+pub use fixture::{Fixture, answer_of, with_section};
+pub use site::Site;
+
+/// How long a test waits for something that should happen before it fails.
+pub const PATIENCE: Duration = Duration::from_secs(120);
+
+/// The path of a `cdylib` that Cargo built as a dev-dependency, such as `hotbay_cpu`.
+pub fn built_library(name: &str) -> PathBuf {
+    use std::env::consts::{DLL_PREFIX, DLL_SUFFIX};
+    let path =
+        std::env::current_exe().unwrap().with_file_name(format!("{DLL_PREFIX}{name}{DLL_SUFFIX}"));
+    assert!(path.exists(), "{} was not built", path.display());
+    path
+}
+
+/// Waits for a condition that no event announces.
+#[track_caller]
+pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !condition() {
+        assert!(start.elapsed() < PATIENCE, "gave up waiting until {what}");
+        std::thread::sleep(Duration::from_millis(1));
+    }
+}

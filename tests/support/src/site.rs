@@ -1,0 +1,115 @@
+//! One test's own folders.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use hotbay::{Builder, Host};
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use crate::{Events, Ran, Running, built_library, hotbay_path};
+
+/// A plugin directory, a config file, and places for caches and private copies.
+pub struct Site(TempDir);
+
+impl Site {
+    /// Empty, with a config that keeps every file inside the site.
+    #[expect(clippy::new_without_default)]
+    pub fn new() -> Self {
+        let site = Self(tempfile::Builder::new().prefix("hotbay-test-").tempdir().unwrap());
+        ["plugins", "tmp"].iter().for_each(|dir| fs::create_dir(site.path(dir)).unwrap());
+        site.configure(json!({}));
+        site
+    }
+
+    /// With the real CPU plugin in it.
+    pub fn with_cpu() -> Self {
+        let site = Self::new();
+        site.install("libhotbay_cpu.so", &fs::read(built_library("hotbay_cpu")).unwrap());
+        site
+    }
+
+    /// Compiled kernels, shared by all tests so that each is compiled once.
+    pub fn kernel_cache() -> PathBuf {
+        hotbay_path().with_file_name("test-cache")
+    }
+
+    /// A path inside the site.
+    pub fn path(&self, relative: impl AsRef<Path>) -> PathBuf {
+        self.0.path().join(relative)
+    }
+
+    /// A path inside the plugin directory.
+    pub fn plugin(&self, name: impl AsRef<Path>) -> PathBuf {
+        self.path("plugins").join(name)
+    }
+
+    /// Writes a file whole, by renaming it into place.
+    pub fn put(&self, path: &Path, bytes: &[u8]) {
+        fs::write(self.path("incoming"), bytes).unwrap();
+        fs::rename(self.path("incoming"), path).unwrap();
+    }
+
+    /// [`put`](Self::put)s a file in the plugin directory.
+    pub fn install(&self, name: &str, bytes: &[u8]) -> PathBuf {
+        self.put(&self.plugin(name), bytes);
+        self.plugin(name)
+    }
+
+    /// Replaces the config file. The site's own places are added unless `config` names others.
+    pub fn configure(&self, mut config: Value) {
+        let keys = config.as_object_mut().unwrap();
+        keys.entry("cache_dir").or_insert(json!("cache"));
+        keys.entry("staging_dir").or_insert(json!("tmp"));
+        self.put(&self.path("config.json"), config.to_string().as_bytes());
+    }
+
+    /// A host on this site that probes with the real command and has no built-in backend.
+    pub fn builder(&self) -> Builder {
+        let builder =
+            Host::builder().plugin_dir(self.path("plugins")).config_file(self.path("config.json"));
+        builder.builtin(false).probe_command(hotbay_path(), [])
+    }
+
+    /// Starts [`builder`](Self::builder), watching, and waits for its first scan to settle.
+    pub fn host(&self) -> (Host, Events) {
+        Events::start(self.builder().watch(true))
+    }
+
+    /// The real command, with this site's plugins and config, and nothing of the user's.
+    pub fn command(&self, args: &[&str]) -> Command {
+        self.wrapped(&[], args)
+    }
+
+    /// [`command`](Self::command), run by another program such as `taskset`.
+    pub fn wrapped(&self, wrapper: &[&str], args: &[&str]) -> Command {
+        let hotbay = hotbay_path();
+        let mut words =
+            wrapper.iter().copied().chain([hotbay.to_str().unwrap()]).chain(args.iter().copied());
+        let mut command = Command::new(words.next().unwrap());
+        command.args(words).current_dir(self.0.path());
+        for name in
+            ["RUST_LOG", "XDG_CONFIG_HOME", "XDG_DATA_HOME", "XDG_CACHE_HOME", "XDG_RUNTIME_DIR"]
+        {
+            command.env_remove(name);
+        }
+        command
+            .env("HOME", self.path("home"))
+            .env("TMPDIR", self.path("tmp"))
+            .env("HOTBAY_PLUGINS", self.path("plugins"))
+            .env("HOTBAY_CONFIG", self.path("config.json"))
+            .env("HOTBAY_CACHE_DIR", Self::kernel_cache());
+        command
+    }
+
+    /// Runs [`command`](Self::command) to its end.
+    pub fn run(&self, args: &[&str]) -> Ran {
+        Ran::of(&mut self.command(args))
+    }
+
+    /// Starts `hotbay run --json` with more arguments.
+    pub fn serve(&self, args: &[&str]) -> Running {
+        Running::start(&mut self.command(&[&["run", "--json"], args].concat()))
+    }
+}
