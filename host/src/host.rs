@@ -18,7 +18,7 @@ use crate::error::Result;
 use crate::observe::{Status, Subscription, Swap};
 use crate::process::Process;
 use crate::state::{State, Step};
-use crate::supervisor::{Message, Order, Shared};
+use crate::supervisor::{Message, Shared};
 use crate::task::{Reply, Task};
 
 /// Finds, runs and replaces backends.
@@ -91,7 +91,7 @@ impl Host {
 
     /// [`reload`](Self::reload), as a future that can be cancelled.
     pub fn reload_async(&self, id: &str) -> Task<Swap> {
-        self.core.ask(|reply| Message::Order(id.to_owned(), Order::Reload(reply)))
+        self.core.ask(|reply| Message::Reload(id.to_owned(), reply))
     }
 
     /// Takes one step of a plugin's life, within the config's `timeout_seconds`, and returns the
@@ -102,7 +102,7 @@ impl Host {
 
     /// [`step`](Self::step), as a future that can be cancelled or given a shorter deadline.
     pub fn step_async(&self, id: &str, step: Step) -> Task<State> {
-        self.core.ask(|reply| Message::Order(id.to_owned(), Order::Step(step, reply)))
+        self.core.ask(|reply| Message::Step(id.to_owned(), step, reply))
     }
 }
 

@@ -19,9 +19,10 @@ impl Process {
                 FORKS.fetch_add(1, Relaxed);
             }
             static REGISTERED: std::sync::Once = std::sync::Once::new();
-            // SAFETY: the handler only changes an atomic, which is safe after a fork.
-            REGISTERED
-                .call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(in_child)) });
+            REGISTERED.call_once(|| {
+                // SAFETY: the handler only changes an atomic, which is safe after a fork.
+                unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
+            });
         }
         Self(FORKS.load(Relaxed))
     }

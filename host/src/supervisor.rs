@@ -18,7 +18,6 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 pub(crate) use board::{Board, Offer};
-pub(crate) use keeper::Order;
 pub(crate) use probe_child::own_probe_command;
 pub use probe_child::probe_hook;
 pub(crate) use survey::Survey;
@@ -27,9 +26,10 @@ use crate::backend::{ProbeCommand, Staging};
 use crate::catalog::Plugin;
 use crate::config::nearest;
 use crate::error::{Code, Error, Result};
-use crate::observe::{Bus, EventKind};
+use crate::observe::{Bus, EventKind, Swap};
+use crate::state::{State, Step};
 use crate::task::{Cancel, Reply, Task, spawn};
-use keeper::Keeper;
+use keeper::{Keeper, Order};
 use watcher::Watcher;
 
 /// A rescan waits until file events have paused this long; longer after a removal, which is often
@@ -63,8 +63,9 @@ pub(crate) enum Message {
     Stale,
     /// A keeper has changed the board.
     Changed,
-    /// For the keeper of an id.
-    Order(String, Order),
+    /// For the keeper of an id, as is the next.
+    Step(String, Step, Reply<State>),
+    Reload(String, Reply<Swap>),
     /// Rescan, with a new built-in backend if there is one, and have every keeper refresh.
     Refresh(Option<Arc<Plugin>>, Reply<Vec<Task<()>>>),
     Shutdown,
@@ -133,7 +134,7 @@ impl Supervisor {
         {
             self.shared.bus.emit(None, EventKind::Warning { error: no_probe() });
         }
-        self.hand_out();
+        self.hand_out(None);
         self.announce();
         loop {
             let wait = self
@@ -145,7 +146,7 @@ impl Supervisor {
                 Err(mpsc::RecvTimeoutError::Timeout) => {}
             }
             if self.next_scan().is_some_and(|due| due <= Instant::now()) {
-                self.rescan();
+                self.rescan(None);
             }
         }
         self.watcher = None;
@@ -179,23 +180,26 @@ impl Supervisor {
                 self.hint(QUIET);
             }
             Message::Changed => self.announce(),
-            Message::Order(id, order) => {
-                let mut refusal = None;
-                if matches!(order, Order::Reload(_)) {
-                    self.rescan();
-                    refusal = self.survey.config_error().cloned();
-                }
-                match (refusal, self.keepers.get(&id)) {
-                    (Some(error), _) => order.refuse(error),
-                    (_, None) => order.refuse(self.unknown(&id)),
-                    (_, Some((orders, _))) => drop(orders.send(order)),
+            Message::Step(id, step, reply) => match self.keepers.get(&id) {
+                Some((orders, _)) => drop(orders.send(Order::Step(step, reply))),
+                None => reply.send(Err(self.unknown(&id))),
+            },
+            Message::Reload(id, reply) => {
+                // Its keeper gets the new catalog with the order, and so swaps once.
+                self.rescan(Some(&id));
+                match (self.survey.config_error(), self.keepers.get(&id)) {
+                    (Some(error), _) => reply.send(Err(error.clone())),
+                    (_, None) => reply.send(Err(self.unknown(&id))),
+                    (_, Some((orders, _))) => {
+                        drop(orders.send(Order::Reload(self.survey.catalog().clone(), reply)));
+                    }
                 }
             }
             Message::Refresh(built_in, reply) => {
                 if let Some(Err(error)) = built_in.map(|plugin| self.survey.register(plugin)) {
                     return reply.send(Err(error));
                 }
-                self.rescan();
+                self.rescan(None);
                 let refresh = |(orders, _): &(mpsc::Sender<Order>, _)| {
                     let (task, reply) = Task::pair();
                     let _ = orders.send(Order::Refresh(reply));
@@ -227,20 +231,20 @@ impl Supervisor {
         }
     }
 
-    fn rescan(&mut self) {
+    fn rescan(&mut self, except: Option<&str>) {
         self.hinted = None;
         self.survey.update();
         self.scanned = Instant::now();
         self.watch();
-        self.hand_out();
+        self.hand_out(except);
         self.announce();
     }
 
-    fn hand_out(&mut self) {
+    fn hand_out(&mut self, except: Option<&str>) {
         let catalog = self.survey.catalog().clone();
         self.shared.board.set_catalog(catalog.clone(), self.survey.config_error().cloned());
         self.survey.report(&self.shared.bus);
-        for (orders, _) in self.keepers.values() {
+        for (_, (orders, _)) in self.keepers.iter().filter(|(id, _)| Some(id.as_str()) != except) {
             let _ = orders.send(Order::Want(catalog.clone()));
         }
         for id in catalog.ids() {

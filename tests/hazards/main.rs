@@ -1,1 +1,107 @@
-//! x
+//! End-to-end tests, named after what goes wrong. They load real plugin files and run the real
+//! command.
+
+mod bad_arrays;
+mod bad_config;
+mod bad_files;
+mod bad_manifests;
+mod careless_callers;
+mod command_line;
+mod deployment;
+mod failed_swaps;
+mod handles_across_swaps;
+mod hostile_constructors;
+mod ill_devices;
+mod kernels;
+mod lifecycle;
+mod missing_libraries;
+mod monitoring;
+mod process_limits;
+mod racing_streams;
+mod selection;
+mod staging;
+mod unloading;
+mod wrong_arithmetic;
+
+use hotbay::{Host, Kernel, KernelSource, Stream};
+use hotbay_test_support::{Events, Fixture, Site, stream_on};
+use serde_json::{Value, json};
+
+/// A watching host with one plugin file, and a stream on its first device.
+struct Rig {
+    stream: Stream,
+    host: Host,
+    events: Events,
+    site: Site,
+}
+
+impl Rig {
+    /// The real CPU plugin.
+    fn cpu() -> Self {
+        let site = Site::with_cpu();
+        site.configure(
+            json!({ "plugins": { "cpu": { "config": { "cache_dir": Site::kernel_cache() } } } }),
+        );
+        Self::start(site, "cpu:0")
+    }
+
+    /// A build of the fixture as `libfix.so`, made once the site's paths are known.
+    fn fixture(config: Value, build: impl FnOnce(&Site) -> Fixture) -> Self {
+        let site = Site::new();
+        site.configure(config);
+        site.install("libfix.so", &build(&site).bytes());
+        Self::start(site, "fix:0")
+    }
+
+    /// The plain fixture, whose answer is 1.
+    fn plain() -> Self {
+        Self::fixture(json!({}), |_| Fixture::new(1))
+    }
+
+    fn start(site: Site, device: &str) -> Self {
+        let (host, events) = site.host();
+        Self { stream: stream_on(&host, device), host, events, site }
+    }
+
+    /// Puts another build in the place of `libfix.so`.
+    fn deploy(&self, build: &Fixture) {
+        self.site.install("libfix.so", &build.bytes());
+    }
+
+    fn answer(&self) -> u64 {
+        hotbay_test_support::answer_of(&self.stream).unwrap()
+    }
+}
+
+fn compile(stream: &Stream, source: &KernelSource) -> Kernel {
+    // SAFETY: every kernel in these tests stays inside its arguments.
+    unsafe { stream.context().compile(source) }.unwrap()
+}
+
+/// The code of an event's or a file's error.
+fn code(value: &Value) -> &str {
+    value["error"]["code"].as_str().unwrap_or("")
+}
+
+/// Asserts that an event's or a file's error mentions `words` in its message or its help.
+#[track_caller]
+fn assert_mentions(value: &Value, words: &str) {
+    let text = |key: &str| value["error"][key].as_str().unwrap_or("");
+    assert!(
+        text("message").contains(words) || text("help").contains(words),
+        "no {words:?} in {value}"
+    );
+}
+
+/// The entry of `hotbay list --json` whose file has this name.
+#[track_caller]
+fn listed<'a>(list: &'a Value, name: &str) -> &'a Value {
+    let is_it = |file: &&Value| {
+        file["path"].as_str().is_some_and(|path| path.ends_with(&format!("/{name}")))
+    };
+    list.as_array().unwrap().iter().find(is_it).unwrap_or_else(|| panic!("no {name} in {list:#}"))
+}
+
+fn list(site: &Site) -> Value {
+    site.run(&["list", "--json", "--no-builtin"]).exits(0).json()
+}

@@ -24,9 +24,13 @@ const VARIABLE: &str = "HOTBAY_PROBE";
 /// How much of the end of the child's output an error quotes.
 const QUOTED_BYTES: usize = 400;
 
-/// A program that calls [`probe_hook`](crate::probe_hook), and its arguments.
-#[derive(Clone, Debug)]
-pub(crate) struct ProbeCommand(pub(crate) PathBuf, pub(crate) Vec<OsString>);
+/// A program that calls [`probe_hook`](crate::probe_hook).
+#[derive(Clone, Debug, Default)]
+pub(crate) struct ProbeCommand {
+    /// By default, the one that is running.
+    pub(crate) program: Option<PathBuf>,
+    pub(crate) args: Vec<OsString>,
+}
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct ProbeRequest {
@@ -145,12 +149,18 @@ impl ProbeCommand {
         verdict
     }
 
+    fn program(&self) -> PathBuf {
+        let own = || std::env::current_exe().ok().filter(|path| path.exists());
+        // The link still works when the program's file has been upgraded under it.
+        self.program.clone().or_else(own).unwrap_or_else(|| "/proc/self/exe".into())
+    }
+
     fn spawn(&self, request: &ProbeRequest, output: &Path) -> io::Result<Child> {
         let line = serde_json::to_string(request)? + "\n";
         let output = File::create(output)?;
-        let mut command = Command::new(&self.0);
+        let mut command = Command::new(self.program());
         command
-            .args(&self.1)
+            .args(&self.args)
             .env(VARIABLE, "1")
             .stdin(Stdio::piped())
             .stdout(output.try_clone()?)
@@ -165,7 +175,7 @@ impl ProbeCommand {
     }
 
     fn unusable(&self, cause: &io::Error) -> Error {
-        let message = format!("the probe {} could not be run: {cause}", self.0.display());
+        let message = format!("the probe {} could not be run: {cause}", self.program().display());
         Error::new(
             Code::UNAVAILABLE,
             message,

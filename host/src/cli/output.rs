@@ -6,11 +6,13 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::SystemTime;
 
 use hotbay::{Code, Error, Result};
+use parking_lot::Mutex;
 use serde::Serialize;
 use serde_json::{Value, json};
 
 pub struct Output {
     pub json: bool,
+    sink: Mutex<Box<dyn Write + Send>>,
     /// The first failure to write. Nothing more is written after it.
     broken: OnceLock<io::Error>,
     /// A whole JSON document has been written, so nothing may follow it.
@@ -19,7 +21,12 @@ pub struct Output {
 
 impl Output {
     pub fn new(json: bool) -> Self {
-        Self { json, broken: OnceLock::new(), is_complete: AtomicBool::new(false) }
+        Self {
+            json,
+            sink: Mutex::new(claim_stdout()),
+            broken: OnceLock::new(),
+            is_complete: AtomicBool::new(false),
+        }
     }
 
     /// Whether nobody is reading any more.
@@ -40,7 +47,7 @@ impl Output {
     }
 
     pub fn raw(&self, bytes: &[u8]) {
-        let mut stdout = io::stdout().lock();
+        let mut stdout = self.sink.lock();
         if !self.is_closed()
             && let Err(error) = stdout.write_all(bytes).and_then(|()| stdout.flush())
         {
@@ -119,6 +126,17 @@ impl Output {
         let text: Vec<_> = format!("error: {error:#}").lines().map(printable).collect();
         let _ = writeln!(io::stderr(), "{}", text.join("\n"));
     }
+}
+
+/// Takes standard output for the command alone. What a plugin prints goes to standard error.
+fn claim_stdout() -> Box<dyn Write + Send> {
+    #[cfg(unix)]
+    if let Ok(own) = std::os::fd::AsFd::as_fd(&io::stdout()).try_clone_to_owned() {
+        // SAFETY: this only changes what the standard descriptor refers to.
+        unsafe { libc::dup2(libc::STDERR_FILENO, libc::STDOUT_FILENO) };
+        return Box::new(std::fs::File::from(own));
+    }
+    Box::new(io::stdout())
 }
 
 fn printable(text: &str) -> String {

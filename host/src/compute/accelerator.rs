@@ -87,7 +87,10 @@ impl Accelerator {
             handle: serving.handle_of(&self.device)?,
             facts: DeviceFacts::clone(&self.facts()),
         };
-        known_answers::check_known_answers(self.plugin(), &serving.instance, listed)
+        let exam = known_answers::check_known_answers(self.plugin(), &serving.instance, listed);
+        let exam = self.device.outcome(exam)?;
+        self.device.meter.include_calls(&exam.accelerator.device.meter);
+        Ok(exam.checked)
     }
 }
 

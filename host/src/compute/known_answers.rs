@@ -42,20 +42,14 @@ impl Whole for bf16 {
     }
 }
 
-/// Returns the number of answers checked. It uses a bay of its own, so it works on a generation
-/// that serves nobody yet, and leaves the program's counts alone.
+/// It uses a bay of its own, so it works on a generation that serves nobody yet, and leaves the
+/// program's counts alone.
 pub(crate) fn check_known_answers(
     id: &str,
     instance: &Arc<Instance>,
     device: ListedDevice,
-) -> Result<usize> {
-    let bay = Bay::new(id, || {});
-    let serving = bay.dock(instance.clone(), vec![device]);
-    bay.open(serving.clone());
-    let accelerator = Accelerator::new(bay, serving.devices().remove(0).0);
-    let mut exam =
-        Exam { stream: accelerator.create_context()?.create_stream()?, accelerator, checked: 0 };
-    exam.memory()?;
+) -> Result<Exam> {
+    let mut exam = Exam::begin(id, instance, device)?;
     let can = exam.accelerator.capabilities();
     for &data_type in &can.data_types {
         with_element!(data_type, T => exam.ops::<T>()?, else ());
@@ -63,13 +57,25 @@ pub(crate) fn check_known_answers(
     if can.languages.contains(&Language::PORTABLE) && can.supports_type(DataType::F32) {
         exam.kernels()?;
     }
-    Ok(exam.checked)
+    Ok(exam)
 }
 
-struct Exam {
-    accelerator: Accelerator,
+/// Only memory and one type's ops, for a device at work: loading and unloading code can stall it.
+pub(crate) fn spot_check(id: &str, instance: &Arc<Instance>, device: ListedDevice) -> Result<Exam> {
+    let types = &device.facts.capabilities.data_types;
+    let data_type = types.get(&DataType::F32).or(types.first()).copied();
+    let mut exam = Exam::begin(id, instance, device)?;
+    if let Some(data_type) = data_type {
+        with_element!(data_type, T => exam.ops::<T>()?, else ());
+    }
+    Ok(exam)
+}
+
+pub(crate) struct Exam {
+    pub(super) accelerator: Accelerator,
     stream: Stream,
-    checked: usize,
+    /// The number of right answers.
+    pub(super) checked: usize,
 }
 
 /// `len` values below `bound`, in no simple order.
@@ -78,6 +84,20 @@ fn pattern(len: usize, seed: usize, bound: usize) -> Vec<u8> {
 }
 
 impl Exam {
+    /// Checks the device's memory.
+    fn begin(id: &str, instance: &Arc<Instance>, device: ListedDevice) -> Result<Self> {
+        let bay = Bay::new(id, || {});
+        let serving = bay.dock(instance.clone(), vec![device]);
+        bay.open(serving.clone());
+        let accelerator = Accelerator::new(bay, serving.devices().remove(0).0);
+        let mut exam = Self {
+            stream: accelerator.create_context()?.create_stream()?,
+            accelerator,
+            checked: 0,
+        };
+        exam.memory().map(|()| exam)
+    }
+
     fn upload<T: Whole>(&self, values: &[u8]) -> Result<Buffer<T>> {
         self.stream.upload(&values.iter().map(|&value| T::of(value)).collect::<Vec<_>>())
     }

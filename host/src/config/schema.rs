@@ -59,9 +59,16 @@ pub(crate) fn nearest<'a>(
     options: impl IntoIterator<Item = &'a str>,
 ) -> Option<&'a str> {
     let word: String = word.chars().take(MOST_CHARACTERS).collect::<String>().to_lowercase();
-    let scored = options
-        .into_iter()
-        .map(|option| (strsim::jaro_winkler(&word, &option.to_lowercase()), option));
+    let score = |option: &str| {
+        let option = option.to_lowercase();
+        // One slip in a short word is too large a part of it for the second measure.
+        if strsim::osa_distance(&word, &option) <= 1 {
+            1.0
+        } else {
+            strsim::jaro_winkler(&word, &option)
+        }
+    };
+    let scored = options.into_iter().map(|option| (score(option), option));
     scored
         .filter(|(score, _)| *score > 0.75)
         .max_by(|a, b| a.0.total_cmp(&b.0))

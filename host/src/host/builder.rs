@@ -96,7 +96,8 @@ impl Builder {
         program: impl Into<PathBuf>,
         args: impl IntoIterator<Item = OsString>,
     ) -> Self {
-        self.options.probe = Some(ProbeCommand(program.into(), args.into_iter().collect()));
+        self.options.probe =
+            Some(ProbeCommand { program: Some(program.into()), args: args.into_iter().collect() });
         self
     }
 

@@ -103,6 +103,14 @@ impl Meter {
         self.other_calls.fetch_add(1, Relaxed);
     }
 
+    /// Counts the calls of another meter here too.
+    pub(crate) fn include_calls(&self, other: &Self) {
+        let (other, closed) = (other.read(), &mut self.books.lock().closed);
+        closed.calls += other.calls;
+        closed.timed += other.timed;
+        closed.timed_total += other.timed_total;
+    }
+
     pub(crate) fn count_error(&self, error: &Error) {
         let closed = &mut self.books.lock().closed;
         let has_room = closed.errors.len() < MOST_CODES || closed.errors.contains_key(error.code());

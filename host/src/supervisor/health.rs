@@ -6,7 +6,7 @@ use std::sync::Arc;
 use hotbay_plugin_api::{DeviceFacts, ErrorKind, Health, HealthReport};
 
 use crate::backend::ListedDevice;
-use crate::compute::{Device, Serving, check_known_answers};
+use crate::compute::{Device, Serving, check_known_answers, spot_check};
 use crate::error::Error;
 use crate::task::Cancel;
 
@@ -16,7 +16,7 @@ const UNHEALTHY_FAULTS: u64 = 3;
 const UNHEALTHY_ONE_IN: u64 = 4;
 
 /// What one round of checks found.
-pub(crate) struct Checkup {
+pub(super) struct Checkup {
     pub(super) generation: u64,
     pub(super) reports: Vec<(Arc<Device>, HealthReport)>,
     pub(super) metrics: Option<BTreeMap<String, f64>>,
@@ -33,13 +33,15 @@ pub(super) fn check(serving: &Serving, generation: u64, answered: &Cancel) -> Ch
         instance.metrics().inspect_err(|error| tracing::warn!("no metrics: {error}")).ok();
     answered.raise();
     let reports = devices.into_iter().zip(own).map(|((device, handle), own)| {
-        let is_due = device.is_in_use() || device.health().status > Health::Healthy;
+        let is_suspect = device.health().status > Health::Healthy;
+        let is_due = is_suspect || device.is_in_use();
         if !is_due || own.status >= Health::Unhealthy || device.health().status == Health::Critical
         {
             return (device, own);
         }
         let listed = ListedDevice { handle, facts: DeviceFacts::clone(&device.facts()) };
-        match check_known_answers(device.plugin(), instance, listed) {
+        let examine = if is_suspect { check_known_answers } else { spot_check };
+        match examine(device.plugin(), instance, listed) {
             // A device that the program has filled is not ill.
             Err(error) if error.kind() != ErrorKind::OutOfMemory => (device, report_of(&error)),
             _ => (device, own),

@@ -25,26 +25,16 @@ use reconcile::Failure;
 /// How often a backend that is no longer wanted looks whether the program has let go of it.
 const ORPHAN_POLL: Duration = Duration::from_millis(50);
 
-pub(crate) enum Order {
+pub(super) enum Order {
     Want(Arc<Catalog>),
     Step(Step, Reply<State>),
-    Reload(Reply<Swap>),
+    Reload(Arc<Catalog>, Reply<Swap>),
     /// Retry now, list the devices again, and check their health.
     Refresh(Reply<()>),
     Checked(Checkup),
     /// A device was lost.
     Wake,
     Shutdown,
-}
-
-impl Order {
-    pub(super) fn refuse(self, error: Error) {
-        match self {
-            Self::Step(_, reply) => reply.send(Err(error)),
-            Self::Reload(reply) => reply.send(Err(error)),
-            _ => {}
-        }
-    }
 }
 
 pub(super) struct Keeper {
@@ -144,7 +134,8 @@ impl Keeper {
                 self.request = Some(reply.cancel().clone());
                 reply.send(self.take_step(step));
             }
-            Order::Reload(reply) => {
+            Order::Reload(catalog, reply) => {
+                self.catalog = catalog;
                 self.request = Some(reply.cancel().clone());
                 reply.send(self.reload());
             }

@@ -40,10 +40,7 @@ pub fn probe_hook() {
 
 /// This program, if it calls [`probe_hook`].
 pub(crate) fn own_probe_command() -> Option<ProbeCommand> {
-    // The link stays true when the program's file is upgraded under it.
-    let link = std::path::Path::new("/proc/self/exe");
-    let program = if link.exists() { link.to_owned() } else { std::env::current_exe().ok()? };
-    IS_HOOKED.load(Relaxed).then(|| ProbeCommand(program, Vec::new()))
+    IS_HOOKED.load(Relaxed).then(ProbeCommand::default)
 }
 
 fn try_out(request: &ProbeRequest) -> Result<()> {

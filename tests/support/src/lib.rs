@@ -1,17 +1,21 @@
 //! What the end-to-end tests share: a folder to work in, plugin files, and the real command.
 
+mod c_plugin;
 mod command;
 mod events;
 mod fixture;
 mod site;
+mod traffic;
 
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
+pub use c_plugin::CPlugin;
 pub use command::{Ran, Running, hotbay_path};
 pub use events::Events;
 pub use fixture::{Fixture, answer_of, with_section};
 pub use site::Site;
+pub use traffic::{Traffic, stream_on};
 
 /// How long a test waits for something that should happen before it fails.
 pub const PATIENCE: Duration = Duration::from_secs(120);

@@ -105,6 +105,12 @@ fn parse_header(bytes: &[u8]) -> Result<NpyHeader, String> {
     if bytes.iter().skip(12).filter(|byte| b"([{".contains(byte)).count() > 8 {
         return Err("it describes records, not numbers".to_owned());
     }
+    // The parser multiplies the sizes unchecked.
+    let text = String::from_utf8_lossy(&bytes[bytes.len().min(10)..]).into_owned();
+    let numbers = text.split(|c: char| !c.is_ascii_digit()).filter_map(|run| run.parse().ok());
+    if count(&numbers.filter(|&number| number > 0).collect::<Vec<_>>()).is_none() {
+        return Err("its shape overflows".to_owned());
+    }
     NpyHeader::from_reader(bytes)
         .map_err(|error| error.to_string().lines().next().unwrap_or_default().to_owned())
 }

@@ -37,7 +37,7 @@ pub(super) fn math(is_vectorized: impl Fn(&str, usize) -> bool) -> String {
         }
     }
     for test in ["isnan", "isinf", "isfinite"] {
-        text += &format!("#define {test}(x) (__builtin_{test}(x) != 0)\n");
+        text += &format!("#define {test}(x) (__builtin_{test}((x) + 0.0f) != 0)\n");
     }
     text
 }

@@ -1,0 +1,163 @@
+//! The command's output, for people and for programs.
+
+use std::process::Stdio;
+
+use hotbay_test_support::{Fixture, Site};
+use serde_json::{Value, json};
+
+#[test]
+fn run_once_takes_the_plugin_file_through_every_state() {
+    let site = Site::with_cpu();
+    let events = site.run(&["run", "--once", "--json"]).exits(0).events();
+    let named = |name: &'static str| events.iter().filter(move |event| event["event"] == name);
+    let states: Vec<_> = named("state").map(|event| event["to"].as_str().unwrap()).collect();
+    assert_eq!(
+        states.join(" "),
+        "loading loaded initializing initialized starting running stopping stopped unloading unloaded"
+    );
+    assert_eq!(events[0]["reason"], json!(site.plugin("libhotbay_cpu.so")));
+    assert_eq!(named("ready").next().unwrap()["devices"], json!(["cpu:0"]));
+    assert!(named("checked").next().unwrap()["answers"].as_u64() > Some(80));
+    assert!(named("metrics").next().unwrap()["metrics"]["calls"].as_u64() > Some(80));
+    assert_eq!(named("retained").count(), 0);
+
+    let text = site.run(&["run", "--once"]).exits(0).stdout;
+    assert_eq!(text.lines().count(), events.len());
+    assert!(text.contains("starting -> running") && text.contains("right answers"), "{text}");
+}
+
+#[test]
+fn the_built_in_backend_serves_when_there_is_no_file() {
+    let site = Site::new();
+    let list = site.run(&["list", "--json"]).exits(0).json();
+    assert_eq!(
+        list,
+        json!([{ "path": null, "id": "cpu", "version": env!("CARGO_PKG_VERSION"), "sha256": null, "state": "running", "error": null }])
+    );
+    let cpu = site.run(&["devices", "--json"]).exits(0).json()[0].clone();
+    assert_eq!([&cpu["id"], &cpu["plugin"], &cpu["kind"]], ["cpu:0", "cpu", "cpu"]);
+    assert!(
+        cpu["default"] == true
+            && cpu["total_memory"].as_u64() > Some(0)
+            && cpu["capabilities"]["jit"] == true
+    );
+    let table = site.run(&["devices"]).exits(0).stdout;
+    let columns: Vec<_> = table
+        .lines()
+        .zip(["MEMORY", cpu_memory_start(&table)])
+        .map(|(line, cell)| line.find(cell))
+        .collect();
+    assert!(columns[0] == columns[1] && table.contains("iB"), "{table}");
+    site.run(&["run", "--once", "--no-builtin"]).exits(1);
+}
+
+fn cpu_memory_start(table: &str) -> &str {
+    table.lines().nth(1).unwrap().split_whitespace().nth(2).unwrap()
+}
+
+#[test]
+fn the_whole_schema_has_each_plugins_in_its_place() {
+    let site = Site::with_cpu();
+    let own = json!({ "properties": { "level": { "$ref": "#/$defs/level" } }, "$defs": { "level": { "type": "integer" } } });
+    site.install(
+        "libfix.so",
+        &Fixture::new(1).manifest("config_schema", own.clone()).fault("validate", "abort").bytes(),
+    );
+    site.configure(json!({ "plugins": { "cpu": { "config": { "threads": "a mistake that it helps to mend" } } } }));
+    assert_eq!(site.run(&["schema", "fix"]).exits(0).json(), own);
+    site.run(&["schema", "nope"]).exits(2);
+    let validator = jsonschema::validator_for(&site.run(&["schema"]).exits(0).json()).unwrap();
+    let accepts = |id: &str, config: Value| {
+        validator.is_valid(&json!({ "plugins": { id: { "config": config } } }))
+    };
+    assert!(
+        accepts("cpu", json!({ "threads": 2 }))
+            && accepts("fix", json!({ "level": 1 }))
+            && accepts("other", json!({ "x": 1 }))
+    );
+    assert!(!accepts("cpu", json!({ "thread": 2 })) && !accepts("fix", json!({ "level": "1" })));
+}
+
+#[test]
+fn the_doctor_names_the_cause_and_the_next_step() {
+    let site = Site::with_cpu();
+    let next = |args: &[&str], status| {
+        site.run(&[&["doctor", "--json"], args].concat()).exits(status).json()["next"]
+            .as_str()
+            .unwrap()
+            .to_owned()
+    };
+    assert!(next(&[], 0).contains(site.path("plugins").to_str().unwrap()));
+    site.install("libgpu.so", &Fixture::gpu(1).fault("validate", "no-driver").bytes());
+    assert!(next(&["--policy", "require-gpu"], 1).starts_with("follow the script"));
+    let text =
+        hotbay_test_support::Ran::of(site.command(&["doctor"]).env("CUDA_VISIBLE_DEVICES", "-1"))
+            .exits(0)
+            .stdout;
+    for words in [
+        "searched",
+        "libgpu.so",
+        "no-driver",
+        "cpu:0",
+        "CUDA driver library",
+        "\"-1\"",
+        "Next: follow the script",
+    ] {
+        assert!(text.contains(words), "no {words} in\n{text}");
+    }
+    site.install("libgpu.so", &Fixture::gpu(1).bytes());
+    assert_eq!(next(&[], 0), "nothing; gpu:0 is in use.");
+    assert!(next(&["--policy", "cpu-only"], 0).contains("cpu-only"));
+    site.configure(json!({ "plugins": { "gpu": { "enabled": false } } }));
+    assert!(next(&[], 0).contains("/plugins/gpu/enabled"));
+}
+
+#[test]
+fn a_closed_pipe_ends_it_quietly_and_a_full_disk_does_not() {
+    let site = Site::new();
+    for args in [
+        &["run"][..],
+        &["run", "--json"],
+        &["list"],
+        &["devices", "--json"],
+        &["schema"],
+        &["doctor"],
+        &["completions", "bash"],
+    ] {
+        let (reader, writer) = std::io::pipe().unwrap();
+        drop(reader);
+        let output = site
+            .command(args)
+            .stdout(writer)
+            .stderr(Stdio::piped())
+            .spawn()
+            .unwrap()
+            .wait_with_output()
+            .unwrap();
+        assert_eq!(
+            (output.status.code(), &*String::from_utf8_lossy(&output.stderr)),
+            (Some(0), ""),
+            "{args:?}"
+        );
+    }
+    let full = std::fs::File::options().write(true).open("/dev/full").unwrap();
+    assert_eq!(
+        site.command(&["schema"]).stdout(full).stderr(Stdio::null()).status().unwrap().code(),
+        Some(1)
+    );
+}
+
+#[test]
+fn wrong_usage_exits_with_2() {
+    let site = Site::new();
+    for args in [
+        &["frobnicate"][..],
+        &["run", "--policy", "fast"],
+        &["run", "--resident", "1GiB"],
+        &["run", "--listen", "nonsense"],
+        &[],
+    ] {
+        assert_ne!(site.run(args).exits(2).stderr, "");
+    }
+    assert!(site.run(&["completions", "zsh"]).exits(0).stdout.contains("--no-builtin"));
+}

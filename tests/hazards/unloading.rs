@@ -1,0 +1,129 @@
+//! Old code is really unmapped, or else it is reported.
+
+use std::fs;
+use std::sync::Barrier;
+
+use hotbay_test_support::{CPlugin, Fixture, Site, answer_of, stream_on};
+use serde_json::json;
+
+use crate::Rig;
+
+/// The private copies of this site's plugins that are mapped.
+pub(crate) fn mapped(site: &Site) -> usize {
+    let (maps, staging) = (fs::read_to_string("/proc/self/maps").unwrap(), site.path("tmp"));
+    maps.lines()
+        .filter(|line| line.contains(staging.to_str().unwrap()) && line.contains("r-xp"))
+        .count()
+}
+
+#[test]
+fn thread_locals_on_the_programs_threads_neither_pin_nor_crash() {
+    let mut rig = Rig::plain();
+    let barrier = Barrier::new(9);
+    std::thread::scope(|scope| {
+        for _ in 0..8 {
+            scope.spawn(|| {
+                // The fixture uses a thread-local with a destructor, and `thread::current()`.
+                let answer = answer_of(&rig.stream);
+                barrier.wait();
+                barrier.wait();
+                assert_eq!(answer, Ok(1));
+            });
+        }
+        barrier.wait();
+        let (reloaded, images) = (rig.host.reload("fix"), mapped(&rig.site));
+        // The threads now end, with their destructors' code gone.
+        barrier.wait();
+        assert_eq!((reloaded.is_ok(), images), (true, 1));
+    });
+    assert!(rig.events.all("retained").is_empty());
+    let Rig { stream, host, site, .. } = rig;
+    drop((stream, host));
+    assert_eq!(mapped(&site), 0);
+}
+
+#[test]
+fn thread_local_destructors_still_run_while_the_plugin_is_loaded() {
+    let rig = Rig::plain();
+    let destroyed = || {
+        rig.host.accelerators().refresh().unwrap();
+        rig.host.status().plugins[0].metrics.backend["visits_ended"]
+    };
+    let before = destroyed();
+    for _ in 0..20 {
+        let stream = rig.stream.clone();
+        std::thread::spawn(move || answer_of(&stream)).join().unwrap().unwrap();
+    }
+    assert!(destroyed() >= before + 20.0);
+}
+
+#[test]
+fn a_handle_in_a_thread_local_is_dropped_safely_as_its_thread_ends() {
+    thread_local!(static KEPT: std::cell::RefCell<Option<hotbay::Buffer<u8>>> = const { std::cell::RefCell::new(None) });
+    let rig = Rig::plain();
+    let stream = rig.stream.clone();
+    // Registered before the host's own destructor, so it runs after it.
+    std::thread::spawn(move || KEPT.with(|kept| *kept.borrow_mut() = stream.upload(&[1]).ok()))
+        .join()
+        .unwrap();
+    let status = rig.host.status().plugins.remove(0);
+    assert_eq!((status.metrics.memory_bytes, status.metrics.errors), (0, 0));
+}
+
+#[test]
+fn a_plugin_whose_thread_lives_on_is_retained() {
+    let mut rig = Rig::fixture(json!({}), |_| Fixture::new(1).script("leaks_thread", json!(true)));
+    rig.deploy(&Fixture::new(2));
+    let retained = rig.events.expect("retained");
+    assert!(retained["reason"].as_str().unwrap().contains("thread"));
+    assert_eq!((&retained["generation"], rig.answer(), mapped(&rig.site)), (&json!(1), 2, 2));
+    assert_eq!(rig.host.status().plugins[0].retained, 1);
+}
+
+#[test]
+fn a_plugin_that_the_loader_keeps_is_retained() {
+    let site = Site::new();
+    site.install("libx.so", &CPlugin::new(1).flags(&["-Wl,-z,nodelete"]).bytes());
+    let (host, mut events) = site.host();
+    host.reload("plain").unwrap();
+    assert!(events.expect("retained")["reason"].as_str().unwrap().contains("loader"));
+}
+
+#[test]
+fn a_plugin_takes_none_of_the_processs_thread_keys() {
+    // So retained images cannot use them up. In a process of its own, since keys are global.
+    let site = Site::new();
+    site.install("libfix.so", &Fixture::new(1).script("leaks_thread", json!(true)).bytes());
+    let source = r#"
+        #define _GNU_SOURCE
+        #include <dlfcn.h>
+        #include <stdio.h>
+        int pthread_key_create(unsigned *key, void (*destructor)(void *)) {
+            Dl_info caller;
+            dladdr(__builtin_return_address(0), &caller);
+            fprintf(stderr, "key for %s\n", caller.dli_fname);
+            return ((int (*)(unsigned *, void (*)(void *)))dlsym(RTLD_NEXT, "pthread_key_create"))(key, destructor);
+        }"#;
+    fs::write(site.path("spy.so"), CPlugin::library(source, &["-ldl"])).unwrap();
+    let mut command = site.command(&["run", "--once", "--no-builtin"]);
+    let ran = hotbay_test_support::Ran::of(command.env("LD_PRELOAD", site.path("spy.so"))).exits(0);
+    let callers: Vec<_> = ran.stderr.lines().filter(|line| line.starts_with("key for")).collect();
+    assert!(
+        !callers.is_empty() && callers.iter().all(|caller| !caller.contains("libfix")),
+        "{callers:?}"
+    );
+    assert!(ran.stdout.contains("retained"));
+}
+
+#[test]
+fn the_last_handle_unloads_a_backend_that_outlived_its_host() {
+    let Rig { stream, host, site, .. } = Rig::plain();
+    let buffer = stream_on(&host, "fix:0").upload(&[1_u8]).unwrap();
+    drop(host);
+    assert_eq!(*stream.download(&buffer).unwrap_err().code(), hotbay::Code::UNAVAILABLE);
+    drop(stream);
+    assert_eq!(mapped(&site), 1);
+    std::thread::spawn(move || drop(buffer)).join().unwrap();
+    assert_eq!(mapped(&site), 0);
+    assert_eq!(fs::read_dir(site.path("tmp")).unwrap().count(), 0);
+}

@@ -1,0 +1,91 @@
+//! Many swaps under traffic leak nothing. It has a process to itself, since it counts what the
+//! process holds. `HOTBAY_SOAK_SWAPS` sets how many.
+
+use std::fs;
+use std::time::Duration;
+
+use hotbay::EventKind;
+use hotbay_test_support::{Fixture, Site, Traffic, answer_of, stream_on, wait_until};
+use serde_json::json;
+
+const WARM_UP: u64 = 60;
+
+#[derive(Debug)]
+struct Held {
+    resident_kib: u64,
+    threads: usize,
+    descriptors: usize,
+    mappings: usize,
+}
+
+/// What the process holds with no traffic, which has threads and kernels that come and go.
+fn held() -> Held {
+    let status = fs::read_to_string("/proc/self/status").unwrap();
+    let resident = status.lines().find_map(|line| line.strip_prefix("VmRSS:")).unwrap();
+    // Anonymous mappings are the C library's stock of heaps and stacks, counted as memory above.
+    let maps = fs::read_to_string("/proc/self/maps").unwrap();
+    Held {
+        resident_kib: resident.trim().trim_end_matches(" kB").parse().unwrap(),
+        threads: fs::read_dir("/proc/self/task").unwrap().count(),
+        descriptors: fs::read_dir("/proc/self/fd").unwrap().count(),
+        mappings: maps.lines().filter(|line| line.contains('/')).count(),
+    }
+}
+
+fn all_mappings() -> usize {
+    fs::read_to_string("/proc/self/maps").unwrap().lines().count()
+}
+
+#[test]
+fn swaps_under_traffic_fail_no_call_and_leak_nothing() {
+    let swaps = std::env::var("HOTBAY_SOAK_SWAPS").map_or(100, |count| count.parse().unwrap());
+    let site = Site::new();
+    site.configure(json!({ "health_seconds": 1e6 }));
+    let builds = [1, 2].map(|answer| Fixture::new(answer).bytes());
+    site.install("libfix.so", &builds[0]);
+    let host = site.builder().start().unwrap();
+    let stream = stream_on(&host, "fix:0");
+    let mut events = host.subscribe();
+
+    let mut soak = |swaps: u64| {
+        let traffic = Traffic::on(&host, "fix:0");
+        for build in (1..=swaps).map(|swap| swap % 2) {
+            site.install("libfix.so", &builds[build as usize]);
+            assert_eq!(host.reload("fix").unwrap().bytes_copied, 0);
+            assert_eq!(answer_of(&stream).unwrap(), build + 1);
+            for event in std::iter::from_fn(|| events.next_timeout(Duration::ZERO)) {
+                let is_routine = matches!(
+                    event.kind,
+                    EventKind::State { .. } | EventKind::Swapped(_) | EventKind::Metrics { .. }
+                );
+                assert!(
+                    is_routine || event.kind.name() == "fallback" || event.kind.name() == "ready",
+                    "{event:?}"
+                );
+            }
+        }
+        let rounds = traffic.finish();
+        // This settles whatever the traffic dropped with work queued.
+        host.reload("fix").unwrap();
+        rounds
+    };
+    soak(WARM_UP);
+    let (before, mappings_before) = (held(), all_mappings());
+    let rounds = soak(swaps);
+    // A thread that was joined may take a moment to leave the kernel's list.
+    wait_until("no more threads than before", || held().threads <= before.threads);
+    let (after, mappings_after) = (held(), all_mappings());
+
+    let status = host.status().plugins.remove(0);
+    println!("{swaps} swaps, {rounds} rounds, {} calls", status.metrics.calls);
+    println!(
+        "before: {before:?}, {mappings_before} in all\nafter:  {after:?}, {mappings_after} in all"
+    );
+    assert_eq!((status.metrics.errors, status.failed_swaps, status.retained), (0, 0, 0));
+    assert!(after.resident_kib < before.resident_kib + 16 * 1024);
+    assert!(after.descriptors <= before.descriptors);
+    assert!(after.mappings <= before.mappings);
+    // glibc keeps up to 8 heaps for each processor and 40 MiB of stacks, each as two mappings.
+    let stock = 2 * (8 * std::thread::available_parallelism().unwrap().get().min(4) + 20);
+    assert!(mappings_after <= mappings_before + stock);
+}
