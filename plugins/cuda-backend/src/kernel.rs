@@ -1,0 +1,145 @@
+//! Kernels that the program supplies: portable, CUDA C, PTX and cubin.
+
+mod binary;
+mod compiler;
+mod nvrtc;
+mod source;
+
+use hotbay_plugin_api::{
+    Arg, Args, Error, Form, KernelSource, Kernels, Language, Launch, Result, Role,
+};
+
+pub(crate) use compiler::Compiler;
+pub(crate) use nvrtc::Nvrtc;
+#[cfg(test)]
+pub(crate) use nvrtc::Target;
+
+use crate::discovery::DeviceInfo;
+use crate::memory::{self, Buffer};
+use crate::module::{Function, Module, Shape, compile_error};
+use crate::stream::Stream;
+use crate::{Cuda, loops};
+use nvrtc::Built;
+
+/// A loaded kernel.
+pub struct Kernel {
+    function: Function,
+    roles: Vec<Role>,
+    kind: Kind,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    Map,
+    Reduce,
+    Native { max_threads: u32, max_shared_bytes: u32 },
+}
+
+impl Cuda {
+    fn build(&self, source: &KernelSource, device: &DeviceInfo) -> Result<Built> {
+        let compiler = || self.compiler.as_ref().map_err(Error::clone);
+        let as_it_is = || Ok(Built { entry: source.name.clone(), image: source.code.clone() });
+        let is = |language| source.form == Form::NATIVE && source.language == language;
+        if is(Language::PTX) || is(Language::CUDA_C) {
+            let text = std::str::from_utf8(&source.code).map_err(|_| {
+                compile_error("the kernel is not UTF-8".into(), "give a binary as `cubin`")
+            })?;
+            if is(Language::PTX) {
+                as_it_is()
+            } else {
+                compiler()?.build(text, &source.name, device)
+            }
+        } else if is(Language::CUBIN) {
+            if !binary::is_whole(&source.code) {
+                let help = "give all of the file that `nvcc -cubin` or `nvcc -fatbin` wrote";
+                return Err(compile_error("the kernel is not a whole cubin".into(), help));
+            }
+            as_it_is()
+        } else {
+            // This refuses every other form and language.
+            let text = source::whole_file(source)?;
+            compiler()?.build(&text, source::ENTRY, device)
+        }
+    }
+}
+
+impl Kernels for Cuda {
+    type Kernel = Kernel;
+
+    fn compile(&self, device: u32, source: &KernelSource) -> Result<Kernel> {
+        let gpu = self.gpu(device)?;
+        let built = self.build(source, &gpu.info)?;
+        let mut function = Module::load(&gpu.context, &built.image)?.function(&built.entry)?;
+        function.name.clone_from(&source.name);
+        let kind = if source.form == Form::NATIVE {
+            let shared = gpu.info.max_shared_memory_per_block;
+            let max_shared_bytes = function.allow_shared_memory(shared)?;
+            Kind::Native { max_threads: function.max_threads()?, max_shared_bytes }
+        } else if source.form == Form::MAP {
+            Kind::Map
+        } else {
+            Kind::Reduce
+        };
+        Ok(Kernel { function, roles: source.params.iter().map(|param| param.role).collect(), kind })
+    }
+
+    fn launch(
+        &self,
+        stream: &mut Stream,
+        kernel: &Kernel,
+        launch: &Launch,
+        args: Args<'_, Buffer>,
+    ) -> Result<()> {
+        let Kernel { function, roles, kind } = kernel;
+        let portable = !matches!(kind, Kind::Native { .. });
+        let mut slots = Vec::with_capacity(2 * args.len() + 2);
+        for (arg, &role) in args.zip(roles) {
+            match arg {
+                Arg::Scalar(scalar) => slots.push(scalar.bits()),
+                Arg::Buffer { start, len } => {
+                    slots.push(memory::address(start));
+                    slots.extend((portable && role == Role::Table).then_some(len as u64));
+                }
+            }
+        }
+        let Launch { rows, cols, .. } = *launch;
+        let shape = match *kind {
+            Kind::Map => {
+                slots.extend([rows as u64, cols as u64]);
+                loops::each(rows * cols)
+            }
+            // SAFETY: as below.
+            Kind::Reduce => {
+                return unsafe { loops::reduce(stream, function, &slots, (rows, cols)) };
+            }
+            Kind::Native { max_threads, max_shared_bytes } => {
+                shape(launch, &stream.gpu.info, max_threads, max_shared_bytes)?
+            }
+        };
+        // SAFETY: whoever compiled the kernel vouched for its code and its signature. The host has
+        // matched the arguments to that, and keeps them and the kernel until the work ends.
+        unsafe { function.launch(stream, shape, &slots) }
+    }
+}
+
+/// The driver would refuse these launches too, but only with "invalid argument".
+fn shape(launch: &Launch, device: &DeviceInfo, threads: u32, shared: u32) -> Result<Shape> {
+    let Launch { grid, block, shared_bytes, .. } = *launch;
+    let refuse = |message| Err(Error::invalid(message).with_help("ask for no more than that"));
+    for (what, wanted, most) in
+        [("grid", grid, device.max_grid), ("block", block, device.max_block)]
+    {
+        if wanted.iter().zip(&most).any(|(wanted, most)| wanted > most) {
+            return refuse(format!("the {what} is {wanted:?}, and this GPU allows {most:?}"));
+        }
+    }
+    let wanted: u64 = block.map(u64::from).iter().product();
+    if wanted > threads.into() {
+        return refuse(format!("a block has {wanted} threads, and this kernel allows {threads}"));
+    }
+    if shared_bytes > shared as usize {
+        let wanted = format!("a block has {shared_bytes} bytes of dynamic shared memory");
+        return refuse(format!("{wanted}, and this kernel allows {shared}"));
+    }
+    Ok(Shape { grid, block, shared_bytes: shared_bytes as u32 })
+}

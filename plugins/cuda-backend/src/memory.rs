@@ -1,0 +1,191 @@
+//! Buffers, the copies to, from and within them, and their handover.
+
+mod block;
+mod pool;
+
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use cust::sys::{self, CUdeviceptr};
+use hotbay_plugin_api::{
+    AllocRequest, Allocation, Error, Handover, HostAddress, Memory, MemoryKind, Offer, Ownership,
+    Result, Span,
+};
+
+pub(crate) use block::Block;
+pub(crate) use pool::Pool;
+
+use crate::device::Gpu;
+use crate::driver::Checked;
+use crate::stream::Stream;
+use crate::{Cuda, ops};
+
+/// A block that the program holds.
+pub struct Buffer {
+    block: Block,
+    gpu: Arc<Gpu>,
+}
+
+impl Buffer {
+    pub(crate) fn address(&self) -> CUdeviceptr {
+        self.block.address
+    }
+
+    fn zero(&self, size: usize) -> Result<()> {
+        let Gpu { context, queue, .. } = &*self.gpu;
+        if self.block.kind == MemoryKind::Pinned {
+            // SAFETY: the block is host memory of at least this size, which nothing else uses.
+            unsafe { self.block.on_host().cast::<u8>().write_bytes(0, size) };
+            return Ok(());
+        }
+        context.run(|| {
+            // SAFETY: the block has at least this size, and nothing else uses it.
+            unsafe { sys::cuMemsetD8Async(self.address(), 0, size, queue.raw()) }.checked()?;
+            queue.finish()
+        })
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        let Block { kind, size, address, .. } = self.block;
+        let husk = Block::borrowed(&self.gpu.context, kind, size, address);
+        self.gpu.pool.forget(kind, size);
+        self.gpu.pool.give_back(std::mem::replace(&mut self.block, husk));
+    }
+}
+
+/// The host has checked that whatever is done at this address stays inside the buffer, and keeps
+/// the buffer until that work has ended.
+pub(crate) fn address(span: Span<'_, Buffer>) -> CUdeviceptr {
+    span.buffer.address() + span.offset as u64
+}
+
+/// Copies between the caller's memory and a buffer, and waits.
+///
+/// # Safety
+///
+/// `size` bytes must be readable at `from` and writable at `to` until it returns.
+unsafe fn transfer(stream: &Stream, what: &str, to: u64, from: u64, size: usize) -> Result<()> {
+    stream.submit(format_args!("{what} of {size} bytes"), |raw| {
+        // SAFETY: the caller's promise. The driver tells the host's addresses from the device's.
+        unsafe { sys::cuMemcpyAsync(to, from, size, raw) }.checked()?;
+        stream.queue.finish()
+    })
+}
+
+impl Memory for Cuda {
+    type Buffer = Buffer;
+
+    fn alloc(&self, request: AllocRequest) -> Result<Buffer> {
+        let gpu = Arc::clone(self.gpu(request.device)?);
+        let buffer = Buffer { block: gpu.pool.take(request.kind, request.size)?, gpu };
+        if request.zeroed {
+            buffer.zero(request.size)?;
+        }
+        Ok(buffer)
+    }
+
+    fn host_address(&self, buffer: &Buffer) -> Result<HostAddress> {
+        let start = NonNull::new(buffer.block.on_host().cast())
+            .filter(|_| buffer.block.kind != MemoryKind::Device)
+            .ok_or_else(|| {
+                Error::unsupported("the host cannot view a GPU's own memory")
+                    .with_help("download it, or allocate pinned or unified memory")
+            })?;
+        // SAFETY: the driver aligns both kinds for every type and maps them into the process, and
+        // unified memory is claimed only where the host may touch it while kernels run.
+        Ok(unsafe { HostAddress::new(start) })
+    }
+
+    fn upload(&self, stream: &mut Stream, from: &[u8], to: Span<'_, Buffer>) -> Result<()> {
+        let start = from.as_ptr().expose_provenance() as u64;
+        // SAFETY: `from` is borrowed for the call; see `address` for `to`.
+        unsafe { transfer(stream, "upload", address(to), start, from.len()) }?;
+        self.shared.uploaded.fetch_add(from.len() as u64, Relaxed);
+        Ok(())
+    }
+
+    fn download(&self, stream: &mut Stream, from: Span<'_, Buffer>, to: &mut [u8]) -> Result<()> {
+        let start = to.as_mut_ptr().expose_provenance() as u64;
+        // SAFETY: `to` is borrowed for the call; see `address` for `from`.
+        unsafe { transfer(stream, "download", start, address(from), to.len()) }?;
+        self.shared.downloaded.fetch_add(to.len() as u64, Relaxed);
+        Ok(())
+    }
+
+    fn copy(
+        &self,
+        stream: &mut Stream,
+        from: Span<'_, Buffer>,
+        to: Span<'_, Buffer>,
+        size: usize,
+    ) -> Result<()> {
+        stream.submit(format_args!("copy of {size} bytes"), |raw| {
+            // SAFETY: see `address`.
+            Ok(unsafe { sys::cuMemcpyAsync(address(to), address(from), size, raw) }.checked()?)
+        })?;
+        self.shared.copied.fetch_add(size as u64, Relaxed);
+        Ok(())
+    }
+
+    fn fill(
+        &self,
+        stream: &mut Stream,
+        to: Span<'_, Buffer>,
+        pattern: &[u8],
+        count: usize,
+    ) -> Result<()> {
+        let (to, size) = (address(to), pattern.len() * count);
+        let mut unit = pattern;
+        while let Some((left, right)) = unit.split_at_checked(unit.len() / 2)
+            && left == right
+        {
+            unit = left;
+        }
+        if let Ok(wide) = unit.try_into() {
+            return ops::fill(stream, to, u64::from_ne_bytes(wide), count);
+        }
+        stream.submit(format_args!("fill of {size} bytes"), |raw| {
+            // SAFETY: see `address`. The place is aligned as the pattern's type is.
+            let result = unsafe {
+                match *unit {
+                    [a] => sys::cuMemsetD8Async(to, a, size, raw),
+                    [a, b] => sys::cuMemsetD16Async(to, u16::from_ne_bytes([a, b]), size / 2, raw),
+                    [a, b, c, d] => {
+                        sys::cuMemsetD32Async(to, u32::from_ne_bytes([a, b, c, d]), size / 4, raw)
+                    }
+                    _ => return Err(Error::invalid("a pattern has 1, 2, 4 or 8 bytes")),
+                }
+            };
+            Ok(result.checked()?)
+        })
+    }
+}
+
+impl Handover for Cuda {
+    fn describe(&self, buffer: &Buffer) -> Result<Allocation> {
+        let Block { address, size, kind, .. } = buffer.block;
+        // SAFETY: a block is one whole allocation, which that function of the driver releases.
+        let allocation = unsafe { Allocation::new(block::deallocator(kind), address, size, kind) };
+        Ok(allocation.in_context(buffer.gpu.context.raw().addr() as u64))
+    }
+
+    fn adopt(&self, device: u32, offer: Offer<'_>) -> Result<Buffer> {
+        // Retaining the context keeps the memory alive when the old generation lets go of it.
+        let gpu = Arc::clone(self.gpu(device)?);
+        if offer.deallocator() != block::deallocator(offer.kind())
+            || offer.context() != gpu.context.raw().addr() as u64
+        {
+            return Err(Error::unsupported("the memory is not from the device's primary context"));
+        }
+        let block = Block::borrowed(&gpu.context, offer.kind(), offer.size(), offer.address());
+        gpu.pool.count(&block);
+        Ok(Buffer { block, gpu })
+    }
+
+    fn commit(&self, buffer: &mut Buffer, ownership: Ownership) {
+        buffer.block.owned = ownership.is_ours();
+    }
+}
