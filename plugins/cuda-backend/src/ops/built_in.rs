@@ -116,7 +116,10 @@ mod needs_nvidia {
         let target = Target::Ptx(10 * oldest.major + oldest.minor);
         for (data_type, shipped) in PTX {
             let built = nvrtc.compile(&source(data_type), "hb_add", target).unwrap();
-            let fresh = String::from_utf8(built.image).unwrap();
+            let whole = String::from_utf8(built.image).unwrap();
+            // NVRTC adds some unused constants of its own, which would take device memory.
+            let unused = |line: &str| line.starts_with(".global") && line.contains("2nv6target");
+            let fresh: String = whole.split_inclusive('\n').filter(|line| !unused(line)).collect();
             if std::env::var_os("HOTBAY_UPDATE_PTX").is_some() {
                 let file = format!("{}/src/ops/ptx/{data_type}.ptx", env!("CARGO_MANIFEST_DIR"));
                 std::fs::write(file, fresh).unwrap();
