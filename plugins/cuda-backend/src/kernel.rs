@@ -108,8 +108,8 @@ impl Kernels for Cuda {
                 slots.extend([rows as u64, cols as u64]);
                 loops::each(rows * cols)
             }
-            // SAFETY: as below.
             Kind::Reduce => {
+                // SAFETY: as below.
                 return unsafe { loops::reduce(stream, function, &slots, (rows, cols)) };
             }
             Kind::Native { max_threads, max_shared_bytes } => {
