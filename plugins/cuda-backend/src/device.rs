@@ -9,6 +9,7 @@ use serde_json::Value;
 use crate::config::UnifiedMemory;
 use crate::context::Context;
 use crate::discovery::{self, DeviceInfo};
+use crate::kernel::Recent;
 use crate::memory::Pool;
 use crate::ops::BuiltIns;
 use crate::stream::{Queue, Workspace};
@@ -27,6 +28,7 @@ pub(crate) struct Gpu {
     pub(crate) shared: Arc<Shared>,
     pub(crate) pool: Pool,
     pub(crate) built_ins: BuiltIns,
+    pub(crate) recent: Recent,
     /// For work that belongs to no stream.
     pub(crate) queue: Queue,
     /// Left by streams that have ended. Releasing one would wait for all of the device's work.
@@ -50,6 +52,7 @@ impl Gpu {
             info: info.clone(),
             pool: Pool::new(&context, shared, all_unified),
             built_ins: BuiltIns::default(),
+            recent: Recent::default(),
             queue: Queue::new(&context, 0)?,
             workspaces: Mutex::default(),
             shared: Arc::clone(shared),

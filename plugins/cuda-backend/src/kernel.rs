@@ -3,7 +3,10 @@
 mod binary;
 mod compiler;
 mod nvrtc;
+mod recent;
 mod source;
+
+use std::sync::Arc;
 
 use hotbay_plugin_api::{
     Arg, Args, Error, Form, KernelSource, Kernels, Language, Launch, Result, Role,
@@ -13,6 +16,7 @@ pub(crate) use compiler::Compiler;
 pub(crate) use nvrtc::Nvrtc;
 #[cfg(test)]
 pub(crate) use nvrtc::Target;
+pub(crate) use recent::Recent;
 
 use crate::discovery::DeviceInfo;
 use crate::memory::{self, Buffer};
@@ -23,7 +27,7 @@ use nvrtc::Built;
 
 /// A loaded kernel.
 pub struct Kernel {
-    function: Function,
+    function: Arc<Function>,
     roles: Vec<Role>,
     kind: Kind,
 }
@@ -68,9 +72,15 @@ impl Kernels for Cuda {
 
     fn compile(&self, device: u32, source: &KernelSource) -> Result<Kernel> {
         let gpu = self.gpu(device)?;
-        let built = self.build(source, &gpu.info)?;
-        let mut function = Module::load(&gpu.context, &built.image)?.function(&built.entry)?;
-        function.name.clone_from(&source.name);
+        let load = || {
+            let built = self.build(source, &gpu.info)?;
+            let mut function = Module::load(&gpu.context, &built.image)?.function(&built.entry)?;
+            function.name.clone_from(&source.name);
+            Ok(Arc::new(function))
+        };
+        // A native kernel may have variables, which must start afresh.
+        let function =
+            if source.form == Form::NATIVE { load() } else { gpu.recent.get(source, load) }?;
         let kind = if source.form == Form::NATIVE {
             let shared = gpu.info.max_shared_memory_per_block;
             let max_shared_bytes = function.allow_shared_memory(shared)?;
