@@ -205,3 +205,27 @@ impl Drop for Program<'_> {
         }
     }
 }
+
+#[cfg(test)]
+mod needs_nvidia {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs the pinned NVRTC; .ci/cuda installs it"]
+    fn a_driver_older_than_nvrtc_gets_a_cubin() {
+        let path = std::env::var_os("HOTBAY_TEST_NVRTC").expect("run this through .ci/cuda");
+        let nvrtc = Nvrtc::open(Path::new(&path)).unwrap();
+        let target = |(major, minor), driver: (u32, u32)| {
+            let driver = Version { major: driver.0, minor: driver.1 };
+            nvrtc.target(ComputeCapability::new(major, minor), driver)
+        };
+        assert_eq!(target((8, 6), (12, 1)), Some(Target::Ptx(86)));
+        assert_eq!(target((12, 0), (13, 0)), Some(Target::Ptx(90)));
+        assert_eq!(target((8, 6), (12, 0)), Some(Target::Cubin(86)));
+        assert_eq!(target((10, 0), (12, 0)), None);
+        assert_eq!(target((8, 6), (11, 8)), None);
+
+        let built = nvrtc.compile("__global__ void idle() {}", "idle", Target::Cubin(86)).unwrap();
+        assert!(built.entry == "_Z4idlev" && crate::kernel::binary::is_whole(&built.image));
+    }
+}

@@ -23,7 +23,8 @@ pub(crate) fn parse(text: &str) -> Result<Module, String> {
 
     let (mut outer, mut kernels, mut rest) = (Scope::default(), Vec::new(), rest.trim());
     while !rest.is_empty() {
-        if let Some(entry) = rest.trim_start_matches(".visible").trim().strip_prefix(".entry") {
+        let unlinked = rest.trim_start_matches(".visible").trim_start_matches(".weak").trim();
+        if let Some(entry) = unlinked.strip_prefix(".entry") {
             let (header, body) = entry.split_once('{').ok_or("an entry has no body")?;
             let mut scope = Scope { symbols: outer.symbols.clone(), ..Scope::default() };
             scope.dynamic.clone_from(&outer.dynamic);
