@@ -31,14 +31,15 @@ mod needs_nvidia {
         let holds = |name: &str, test: String| format!("_Static_assert({test}, \"{name}\");\n");
         let table = source.split_once("\nforward! {").or(source.split_once("\nfunctions! {"));
         let (table, _) = table.unwrap().1.split_once("\n}").unwrap();
-        let mut text = String::new();
+        let mut text = "#define TEXT(x) #x\n#define EXPANDED(x) TEXT(x)\n".to_owned();
         for function in table.split("fn ").skip(1) {
             let (name, params) = function.split_once(')').unwrap().0.split_once('(').unwrap();
             let params = params.split(',').filter_map(|param| param.split_once(": "));
             let params = params.map(|(_, rust)| c_type(rust.trim())).collect::<Vec<_>>().join(", ");
             let same = format!("__builtin_types_compatible_p(__typeof__({name}), {status}({params}))");
             // The header defines a name that it has replaced as a macro for the new one.
-            text += &format!("#ifdef {name}\n#error {name} is outdated\n#endif\n{}", holds(name, same));
+            let current = format!("!__builtin_strcmp(EXPANDED({name}), \"{name}\")");
+text += &holds(name, format!("{same} && {current}"));
         }
         for line in source.lines().filter(|line| line.starts_with(['t', 'c'])) {
             match line.trim_end_matches(';').split([' ', ':']).collect::<Vec<_>>()[..] {
@@ -60,7 +61,11 @@ mod needs_nvidia {
         let file = dir.path().join("signatures.c");
         let checks = assertions(source, status);
         std::fs::write(&file, format!("#include <cuda.h>\n#include <{header}>\n{checks}")).unwrap();
+        // cuBLAS's header includes this one, from another package, and C uses nothing in it.
+        std::fs::create_dir(dir.path().join("nv")).unwrap();
+        std::fs::write(dir.path().join("nv/target"), "").unwrap();
         let mut cc = Command::new("cc");
+        cc.arg("-I").arg(dir.path());
         cc.args(["-fsyntax-only", "-w"]).arg(file).env("CPATH", installed("HOTBAY_TEST_INCLUDE"));
         let output = cc.output().unwrap();
         let complaints = String::from_utf8(output.stderr).unwrap();

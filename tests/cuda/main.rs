@@ -1,0 +1,16 @@
+//! The CUDA plugin, through the real host and the real command, on the simulated driver.
+//!
+//! Tests in modules called `needs_nvidia` need NVIDIA's files, and `.ci/cuda` runs them.
+
+#![cfg(target_os = "linux")]
+
+mod any_gpu;
+mod failing_devices;
+mod ignored_settings;
+mod memory_pressure;
+mod missing_libraries;
+mod needless_contexts;
+mod rig;
+mod slow_work;
+mod unusable_drivers;
+mod wrong_signatures;
