@@ -45,7 +45,7 @@ fn a_kernels_fault_surfaces_at_the_next_wait_and_no_reload_mends_it() {
     assert_eq!(*stream.synchronize().unwrap_err().code(), Code::DEVICE_LOST);
     drop((event, stream));
 
-session.try_swap();
+    session.try_swap();
     assert_eq!(gpu.health().status, Health::Critical);
     drop(session);
 
@@ -61,7 +61,7 @@ fn the_health_check_finds_a_context_that_another_library_broke() {
     let mut session = rig.start(json!({}));
     let _stream = session.stream();
     rig.script(json!({"fail": [{"function": "cuStreamQuery", "code": 719, "times": 1}]}));
-session.host.accelerators().refresh().unwrap();
+    session.host.accelerators().refresh().unwrap();
     let event = session.wait_for(json!({"event": "health", "to": "critical"}));
     assert!(event["reason"].as_str().unwrap().contains("restart the process"), "{event}");
 }

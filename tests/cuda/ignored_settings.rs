@@ -28,7 +28,7 @@ fn devices_are_chosen_and_ordered() {
         (json!({"min_compute_capability": "8.0"}), &[1, 2]),
     ] {
         let session = rig.start(config.clone());
-let gpus = session.gpus().into_iter();
+        let gpus = session.gpus().into_iter();
         assert_eq!(gpus.map(|gpu| gpu.facts().ordinal).collect::<Vec<_>>(), order, "{config}");
         assert_eq!(session.host.accelerators().best().unwrap().facts().ordinal, order[0]);
     }
@@ -101,7 +101,7 @@ fn metrics_follow_the_work() {
     stream.copy(x.slice(..50).unwrap(), y.slice_mut(..50).unwrap()).unwrap();
     stream.add(&x, &x, &mut y).unwrap();
     stream.download(y.slice(..10).unwrap()).unwrap();
-let metrics = session.metrics();
+    let metrics = session.metrics();
     for (name, value) in [
         ("uploaded_bytes", 400),
         ("copied_bytes", 200),

@@ -73,7 +73,9 @@ mod needs_nvidia {
         let one = "acos acosh asin asinh atan atanh cbrt ceil cos cosh erf erfc exp exp2 expm1 fabs \
                    floor log log10 log1p log2 rint round sin sinh sqrt tan tanh trunc";
         let calls = (one.split(' ').map(|name| format!("{name}(x) + {name}f(x)")))
-            .chain("atan2 copysign fmax fmin fmod hypot pow".split(' ').map(|f| format!("{f}(x, 3)")))
+            .chain(
+                "atan2 copysign fmax fmin fmod hypot pow".split(' ').map(|f| format!("{f}(x, 3)")),
+            )
             .chain(["fma(x, x, 1) + isnan(x) + isinf(x) + isfinite(x)".to_owned()]);
         let body = format!("out = {}", calls.collect::<Vec<_>>().join(" + "));
         let rig = Rig::simulated(json!({}));
@@ -82,12 +84,15 @@ mod needs_nvidia {
         rig.script(json!({"fail": [{"function": "cuModuleLoadDataEx", "code": 801}]}));
         for data_type in [DataType::F16, DataType::F64, DataType::U8] {
             std::fs::remove_dir_all(&cache).unwrap();
-            let source = KernelSource::map(&body).param("x", data_type, hotbay_plugin_api::Role::Input);
+            let source =
+                KernelSource::map(&body).param("x", data_type, hotbay_plugin_api::Role::Input);
             let error = compile(&session.stream(), &source.output::<f64>("out")).unwrap_err();
             assert!(error.message().contains("error 801"), "{error}");
             // An entry is the kernel's name, a NUL, the PTX and 32 bytes of checksum.
-            let entry = std::fs::read(cache.read_dir().unwrap().next().unwrap().unwrap().path()).unwrap();
-            let (_, ptx) = std::str::from_utf8(&entry[..entry.len() - 32]).unwrap().split_once('\0').unwrap();
+            let entry =
+                std::fs::read(cache.read_dir().unwrap().next().unwrap().unwrap().path()).unwrap();
+            let (_, ptx) =
+                std::str::from_utf8(&entry[..entry.len() - 32]).unwrap().split_once('\0').unwrap();
             assert!(assemble(ptx, 90).starts_with(b"\x7fELF"));
         }
     }

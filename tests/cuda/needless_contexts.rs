@@ -45,14 +45,16 @@ fn cpu_only_makes_no_driver_call() {
 fn the_crates_own_discovery_needs_no_host() {
     // A process keeps its first driver.
     let Some(rig) = Rig::inherited() else {
-        let output = Rig::simulated(json!({"devices": []})).this_test_in_a_child().output().unwrap();
+        let output =
+            Rig::simulated(json!({"devices": []})).this_test_in_a_child().output().unwrap();
         return assert_eq!(output.status.code(), Some(42), "{output:?}");
     };
     assert_eq!(discovery::use_driver(&rig.driver_path()).unwrap_err().code(), "no-device");
     assert_eq!((discovery::is_available(), discovery::device_count()), (false, 0));
     assert_eq!(discovery::detect_all().unwrap_err().code(), "no-device");
 
-    let devices = json!([{"major": 3, "minor": 7}, {"major": 6, "memory": 5000}, {"compute_mode": 2}]);
+    let devices =
+        json!([{"major": 3, "minor": 7}, {"major": 6, "memory": 5000}, {"compute_mode": 2}]);
     rig.script(json!({"devices": devices}));
     assert_eq!((discovery::is_available(), discovery::device_count()), (true, 3));
     assert_eq!([0, 1, 2, 3].map(discovery::is_device_available), [false, true, false, false]);

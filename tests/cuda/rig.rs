@@ -9,20 +9,12 @@ use std::mem::ManuallyDrop;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use hotbay_test_support::{Ran, built_library, hotbay_path};
 use libloading::Library;
 use serde_json::{Value, json};
 
 pub use inputs::{REVERSE, assemble, compile, installed, reverse};
 pub use session::Session;
-
-/// The folder of prebuilt binaries, when the tests of `any_gpu` are to use the real driver.
-fn prebuilt() -> Option<PathBuf> {
-    std::env::var_os("HOTBAY_TEST_GPU").map(PathBuf::from)
-}
-
-fn hotbay() -> PathBuf {
-    prebuilt().map_or(env!("CARGO_BIN_EXE_hotbay").into(), |folder| folder.join("hotbay"))
-}
 
 /// So that no reader sees half of it.
 fn replace(path: &Path, bytes: impl AsRef<[u8]>) {
@@ -45,13 +37,14 @@ pub struct Rig {
 impl Rig {
     /// A simulated machine. `tests/cuda-driver/src/script.rs` has the script's keys.
     pub fn simulated(script: Value) -> Self {
-        Self::new(Some((fs::read(inputs::simulated_driver()).unwrap(), script)))
+        Self::new(Some((fs::read(built_library("hotbay_simulated_cuda")).unwrap(), script)))
     }
 
     /// A simulated machine whose driver lacks a function.
     pub fn simulated_without(function: &str) -> Self {
-        let mut driver = fs::read(inputs::simulated_driver()).unwrap();
-        while let Some(at) = driver.windows(function.len()).position(|at| at == function.as_bytes()) {
+        let mut driver = fs::read(built_library("hotbay_simulated_cuda")).unwrap();
+        while let Some(at) = driver.windows(function.len()).position(|at| at == function.as_bytes())
+        {
             driver[at] = b'x';
         }
         Self::new(Some((driver, json!({}))))
@@ -63,7 +56,8 @@ impl Rig {
     }
 
     pub fn any_with(script: Value) -> Self {
-        if prebuilt().is_some() { Self::new(None) } else { Self::simulated(script) }
+        let is_real = std::env::var_os("HOTBAY_TEST_GPU").is_some();
+        if is_real { Self::new(None) } else { Self::simulated(script) }
     }
 
     fn new(simulation: Option<(Vec<u8>, Value)>) -> Self {
@@ -126,10 +120,8 @@ impl Rig {
     /// Puts the plugin in its folder, with a hash that it has not had before.
     pub fn deploy(&self) {
         let file = self.path("plugins/libhotbay_cuda.so");
-        let mut bytes = fs::read(&file).unwrap_or_else(|_| {
-            let prebuilt = prebuilt().map(|folder| folder.join("plugins/libhotbay_cuda.so"));
-            fs::read(prebuilt.unwrap_or_else(inputs::plugin)).unwrap()
-        });
+        let mut bytes =
+            fs::read(&file).or_else(|_| fs::read(built_library("hotbay_cuda"))).unwrap();
         bytes.push(0);
         replace(&file, bytes);
     }
@@ -144,7 +136,8 @@ impl Rig {
             base
         };
         let simulated = (!self.is_real).then(|| self.driver_path());
-        let named = |variable| std::env::var_os(variable).map(|file| std::path::absolute(file).unwrap());
+        let named =
+            |variable| std::env::var_os(variable).map(|file| std::path::absolute(file).unwrap());
         let plugin = json!({
             "driver_library": simulated,
             "use_nvrtc": false,
@@ -177,7 +170,7 @@ impl Rig {
 
     /// The `hotbay` command, with JSON output.
     pub fn command(&self, args: &str) -> Command {
-        let mut command = Command::new(hotbay());
+        let mut command = Command::new(hotbay_path());
         command.args(args.split(' ')).args(["--json", "--config"]).arg(self.path("config.json"));
         command.env_remove("HOTBAY_PLUGINS");
         if !self.is_real {
@@ -188,10 +181,9 @@ impl Rig {
 
     /// Whether the command succeeded, and its events.
     pub fn events(&self, mut command: Command) -> (bool, Vec<Value>) {
-        let output = command.output().unwrap();
-        eprint!("{}", String::from_utf8_lossy(&output.stderr));
-        let events = serde_json::Deserializer::from_slice(&output.stdout).into_iter();
-        (output.status.success(), events.map(Result::unwrap).collect())
+        let ran = Ran::of(&mut command);
+        eprint!("{}", ran.stderr);
+        (ran.code == Some(0), ran.events())
     }
 
     /// How many copies of the plugin this rig's hosts have mapped.

@@ -51,6 +51,15 @@ fn a_driver_that_does_not_start() {
 }
 
 #[test]
+fn a_driver_that_the_program_links_does_not_displace_the_forwarders() {
+    let rig = Rig::simulated(json!({"fail": [{"function": "cuInit", "code": 803}]}));
+    let error = refusal(&rig, json!({}), |command| {
+        command.env("LD_PRELOAD", rig.driver_path());
+    });
+    assert_says(&error, "driver-too-old", "error 803", "reboot");
+}
+
+#[test]
 fn a_driver_or_a_device_that_is_too_old() {
     let rig = Rig::simulated(json!({"driver_version": 11080}));
     assert_says(&refusal(&rig, json!({}), |_| ()), "driver-too-old", "CUDA 11.8", "update");

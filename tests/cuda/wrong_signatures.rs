@@ -36,10 +36,11 @@ mod needs_nvidia {
             let (name, params) = function.split_once(')').unwrap().0.split_once('(').unwrap();
             let params = params.split(',').filter_map(|param| param.split_once(": "));
             let params = params.map(|(_, rust)| c_type(rust.trim())).collect::<Vec<_>>().join(", ");
-            let same = format!("__builtin_types_compatible_p(__typeof__({name}), {status}({params}))");
+            let same =
+                format!("__builtin_types_compatible_p(__typeof__({name}), {status}({params}))");
             // The header defines a name that it has replaced as a macro for the new one.
             let current = format!("!__builtin_strcmp(EXPANDED({name}), \"{name}\")");
-text += &holds(name, format!("{same} && {current}"));
+            text += &holds(name, format!("{same} && {current}"));
         }
         for line in source.lines().filter(|line| line.starts_with(['t', 'c'])) {
             match line.trim_end_matches(';').split([' ', ':']).collect::<Vec<_>>()[..] {
@@ -94,7 +95,8 @@ text += &holds(name, format!("{same} && {current}"));
         // SAFETY: it is NVIDIA's library, which is never unloaded.
         let driver = unsafe { libloading::Library::new(installed("HOTBAY_TEST_DRIVER")) }.unwrap();
         let driver = std::mem::ManuallyDrop::new(driver);
-        let names = FORWARDERS.lines().filter_map(|line| line.strip_prefix("    fn ")?.split_once('('));
+        let names =
+            FORWARDERS.lines().filter_map(|line| line.strip_prefix("    fn ")?.split_once('('));
         let names: Vec<_> = names.map(|(name, _)| name).collect();
         assert!(names.contains(&"cuInit") && names.contains(&"cuLaunchKernel"));
         for name in names {

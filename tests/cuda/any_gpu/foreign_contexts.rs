@@ -32,7 +32,8 @@ fn the_programs_own_context_stays_current_and_outlives_the_backend() {
     let rig = Rig::any_with(json!({"devices": [{}, {}]}));
     let session = rig.start(json!({}));
     let last = session.gpus().len() as i32 - 1;
-    let retain: unsafe extern "C" fn(*mut usize, i32) -> i32 = rig.function("cuDevicePrimaryCtxRetain");
+    let retain: unsafe extern "C" fn(*mut usize, i32) -> i32 =
+        rig.function("cuDevicePrimaryCtxRetain");
     let release: unsafe extern "C" fn(i32) -> i32 = rig.function("cuDevicePrimaryCtxRelease_v2");
     let set_current: unsafe extern "C" fn(usize) -> i32 = rig.function("cuCtxSetCurrent");
     let alloc: unsafe extern "C" fn(*mut u64, usize) -> i32 = rig.function("cuMemAlloc_v2");
@@ -66,6 +67,6 @@ fn a_process_may_exit_with_live_handles() {
     }
     // The simulated driver logs any call that comes after its exit handler.
     let rig = Rig::any();
-let output = rig.this_test_in_a_child().output().unwrap();
+    let output = rig.this_test_in_a_child().output().unwrap();
     assert_eq!(output.status.code(), Some(42), "{output:?}");
 }

@@ -13,7 +13,8 @@ fn a_buffer_passes_between_streams_in_order() {
     let rig = Rig::any();
     let session = rig.start(json!({}));
     let streams = [session.stream(), session.stream(), session.stream()];
-    let (mut x, mut total) = (streams[0].alloc(LEN).unwrap(), streams[1].alloc_zeroed(LEN).unwrap());
+    let (mut x, mut total) =
+        (streams[0].alloc(LEN).unwrap(), streams[1].alloc_zeroed(LEN).unwrap());
     for round in 1..=9_u32 {
         streams[round as usize % 3].fill(&mut x, round).unwrap();
         streams[round as usize % 2].axpy(round, &x, &mut total).unwrap();

@@ -5,6 +5,7 @@ use std::sync::mpsc;
 
 use hotbay::{Buffer, Grid, Matmul, Stream, args};
 use hotbay_plugin_api::{Language, MemoryKind};
+use hotbay_test_support::Running;
 use serde_json::json;
 
 use crate::rig::{REVERSE, Rig, compile, reverse};
@@ -60,7 +61,8 @@ fn traffic_and_pointers_survive_swaps() {
     std::thread::scope(|scope| {
         let _stop = Stop(&stop);
         let workers = ["cuda:0", "cuda:0", last].map(|id| {
-            let ((rounds, heard), stream, stop) = (mpsc::sync_channel(0), session.stream_on(id), &stop);
+            let ((rounds, heard), stream, stop) =
+                (mpsc::sync_channel(0), session.stream_on(id), &stop);
             scope.spawn(move || work(stream, stop, rounds));
             heard
         });
@@ -81,4 +83,19 @@ fn traffic_and_pointers_survive_swaps() {
     assert_eq!(session.metrics()["memory_pinned_bytes"], 1048576.0);
     assert_eq!((session.plugin().swaps, session.plugin().retained), (3, 0));
     assert_eq!(rig.mapped_plugins(), 1);
+}
+
+#[test]
+fn the_commands_exercise_survives_a_swap() {
+    let rig = Rig::any();
+    rig.configure(json!({}));
+    let mut running = Running::start(&mut rig.command("run --exercise --policy require-gpu"));
+    running.events.expect("ready");
+    rig.deploy();
+    assert_eq!(running.events.expect("swapped")["bytes_copied"], 0);
+    let (status, events) = running.stop(libc::SIGTERM);
+    let summary = events.last().unwrap();
+    assert_eq!(status, Some(0), "{summary}");
+    assert_eq!([&summary["failed"], &summary["wrong"], &summary["swaps"]], [0, 0, 1]);
+    assert!(summary["calls"].as_u64() > Some(0));
 }

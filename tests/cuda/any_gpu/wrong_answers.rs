@@ -87,7 +87,13 @@ fn elementwise<T: Element>(session: &Session) {
         });
         compare(session, &format!("{what} mul"), |stream| {
             let (a, b, mut out) = operands(stream, wild);
-            stream.mul(b.slice(len / 2..).unwrap(), a.slice(..len - len / 2).unwrap(), out.slice_mut(..len - len / 2).unwrap()).unwrap();
+            stream
+                .mul(
+                    b.slice(len / 2..).unwrap(),
+                    a.slice(..len - len / 2).unwrap(),
+                    out.slice_mut(..len - len / 2).unwrap(),
+                )
+                .unwrap();
             out
         });
         compare(session, &format!("{what} axpy"), |stream| {

@@ -13,7 +13,8 @@ fn ptx_needs_only_the_driver_and_gets_all_the_shared_memory() {
     let stream = session.stream();
     assert!(!session.gpu().capabilities().jit);
     let kernel = compile(&stream, &reverse(Language::PTX, REVERSE)).unwrap();
-    let most = session.gpu().facts().details["max_shared_memory_per_block"].as_u64().unwrap() as u32;
+    let most =
+        session.gpu().facts().details["max_shared_memory_per_block"].as_u64().unwrap() as u32;
     let mut data = stream.upload(&[1.0_f32, 2.0, 3.0, 4.0, 5.0, 6.0, 7.0]).unwrap();
     let mut launch = |blocks, threads, shared: u32| {
         let grid = Grid::new(blocks, threads).shared_bytes(shared as usize);
@@ -26,7 +27,10 @@ fn ptx_needs_only_the_driver_and_gets_all_the_shared_memory() {
         (launch([1, 1, 1], [64, 64, 1], most), "4096 threads"),
     ] {
         let error = refused.unwrap_err();
-        assert!(*error.code() == Code::INVALID_ARGUMENT && error.message().contains(why), "{error}");
+        assert!(
+            *error.code() == Code::INVALID_ARGUMENT && error.message().contains(why),
+            "{error}"
+        );
     }
     launch([2, 1, 1], [3, 1, 1], most).unwrap();
     assert_eq!(stream.download(&data).unwrap(), [1.0, 40.0, 30.0, 20.0, 70.0, 60.0, 50.0]);
@@ -115,7 +119,8 @@ mod needs_nvidia {
             (Reduction::Min, "out = x + 5 + (i % 3)"),
             (Reduction::Max, "out = x - 5"),
         ] {
-            let source = KernelSource::reduce(reduction, body).input::<f32>("x").output::<f32>("out");
+            let source =
+                KernelSource::reduce(reduction, body).input::<f32>("x").output::<f32>("out");
             let run = |stream: Stream| {
                 let kernel = compile(&stream, &source).unwrap();
                 [(3, 0), (70, 5), (2, 9001)].map(|(rows, cols)| {
@@ -178,14 +183,18 @@ mod needs_nvidia {
         let rig = Rig::any();
         let mut session = rig.start(json!({"use_nvrtc": true, "cache_dir": "kernels"}));
         let stream = session.stream();
-        let kernel = compile(&stream, &KernelSource::map("out = 3 * i").output::<i64>("out")).unwrap();
+        let kernel =
+            compile(&stream, &KernelSource::map("out = 3 * i").output::<i64>("out")).unwrap();
         assert_eq!(session.metrics()["kernels_compiled"], 1.0);
         session.swap();
         let mut out = stream.alloc::<i64>(3).unwrap();
         stream.run(&kernel, 3, args![&mut out]).unwrap();
         assert_eq!(stream.download(&out).unwrap(), [0, 3, 6]);
         let metrics = session.metrics();
-assert!(metrics["kernels_compiled"] == 0.0 && metrics["kernels_from_cache"] >= 1.0, "{metrics:?}");
+        assert!(
+            metrics["kernels_compiled"] == 0.0 && metrics["kernels_from_cache"] >= 1.0,
+            "{metrics:?}"
+        );
         assert!(rig.path("kernels/cuda").read_dir().unwrap().count() >= 1);
     }
 

@@ -1,23 +1,17 @@
 //! The files and kernels that the tests work with.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Command;
 
 use hotbay::{Kernel, KernelSource, Language, Stream};
 
 pub const REVERSE: &str = include_str!("reverse.ptx");
 
-pub(super) fn plugin() -> PathBuf {
-    Path::new(env!("CARGO_BIN_EXE_hotbay")).with_file_name("libhotbay_cuda.so")
-}
-
-pub(super) fn simulated_driver() -> PathBuf {
-    Path::new(env!("CARGO_BIN_EXE_hotbay")).with_file_name("libhotbay_simulated_cuda.so")
-}
-
 /// One of NVIDIA's files.
 pub fn installed(variable: &str) -> PathBuf {
-    std::env::var_os(variable).unwrap_or_else(|| panic!("{variable} is not set: run .ci/cuda")).into()
+    std::env::var_os(variable)
+        .unwrap_or_else(|| panic!("{variable} is not set: run .ci/cuda"))
+        .into()
 }
 
 /// Some code with the signature of [`REVERSE`].

@@ -1,15 +1,12 @@
 //! A host in the test's own process.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
 
 use hotbay::{Accelerator, Host, PluginStatus, Stream, Subscription};
+use hotbay_test_support::{PATIENCE, hotbay_path};
 use serde_json::{Value, json};
 
 use super::Rig;
-
-/// Only a test that has already failed waits this long.
-const PATIENCE: Duration = Duration::from_secs(120);
 
 pub struct Session<'a> {
     pub host: Host,
@@ -21,7 +18,7 @@ impl<'a> Session<'a> {
     pub(super) fn start(rig: &'a Rig) -> Self {
         let builder = (Host::builder().config_file(rig.path("config.json")))
             .plugin_dir(rig.path("plugins"))
-            .probe_command(super::hotbay(), [])
+            .probe_command(hotbay_path(), [])
             .watch(true);
         let (events, host) = (builder.subscribe(), builder.start().unwrap());
         host.accelerators().initialize().unwrap();
