@@ -10,18 +10,18 @@ use crate::rig::{REVERSE, Rig, compile, reverse};
 fn a_sticky_error_is_critical_and_spares_the_other_device() {
     for code in [700, 710, 719] {
         let rig = Rig::simulated(json!({"devices": [{}, {}]})).expecting_leaks();
-        let mut session = rig.start(json!({}));
-        let (stream, other) = (session.stream(), session.stream_on("cuda:1"));
+        let mut hosted = rig.start(json!({}));
+        let (stream, other) = (hosted.stream(), hosted.stream_on("cuda:1"));
         let mut buffer = stream.alloc::<u8>(8).unwrap();
         rig.script(json!({"fail": [{"function": "cuMemsetD8Async", "code": code, "times": 1}]}));
         let error = stream.fill(&mut buffer, 1).unwrap_err();
         assert_eq!(*error.code(), Code::DEVICE_LOST);
         assert!(error.message().contains(&code.to_string()), "{error}");
         assert!(error.help().contains("restart the process"));
-        session.wait_for(json!({"event": "health", "device": "cuda:0", "to": "critical"}));
+        hosted.wait_for(json!({"event": "health", "device": "cuda:0", "to": "critical"}));
         assert_eq!(*stream.download(&buffer).unwrap_err().code(), Code::DEVICE_LOST);
         assert_eq!(other.download(&other.upload(&[5]).unwrap()).unwrap(), [5]);
-        assert_eq!(session.host.accelerators().best().unwrap().id(), "cuda:1");
+        assert_eq!(hosted.host.accelerators().best().unwrap().id(), "cuda:1");
     }
 }
 
@@ -35,8 +35,8 @@ fn crash(stream: &hotbay::Stream) -> hotbay::Result<()> {
 #[test]
 fn a_kernels_fault_surfaces_at_the_next_wait_and_no_reload_mends_it() {
     let rig = Rig::simulated(json!({})).expecting_leaks();
-    let mut session = rig.start(json!({}));
-    let (gpu, stream) = (session.gpu(), session.stream());
+    let mut hosted = rig.start(json!({}));
+    let (gpu, stream) = (hosted.gpu(), hosted.stream());
     rig.script(json!({"hold": true}));
     crash(&stream).unwrap();
     let event = stream.record().unwrap();
@@ -45,32 +45,32 @@ fn a_kernels_fault_surfaces_at_the_next_wait_and_no_reload_mends_it() {
     assert_eq!(*stream.synchronize().unwrap_err().code(), Code::DEVICE_LOST);
     drop((event, stream));
 
-    session.try_swap();
+    hosted.try_swap();
     assert_eq!(gpu.health().status, Health::Critical);
-    drop(session);
+    drop(hosted);
 
     // Nor does a new host in the same process.
-    let session = rig.start(json!({}));
-    let used = session.gpu().create_context().and_then(|context| context.create_stream());
+    let hosted = rig.start(json!({}));
+    let used = hosted.gpu().create_context().and_then(|context| context.create_stream());
     assert_eq!(*used.unwrap_err().code(), Code::DEVICE_LOST);
 }
 
 #[test]
 fn the_health_check_finds_a_context_that_another_library_broke() {
     let rig = Rig::simulated(json!({})).expecting_leaks();
-    let mut session = rig.start(json!({}));
-    let _stream = session.stream();
+    let mut hosted = rig.start(json!({}));
+    let _stream = hosted.stream();
     rig.script(json!({"fail": [{"function": "cuStreamQuery", "code": 719, "times": 1}]}));
-    session.host.accelerators().refresh().unwrap();
-    let event = session.wait_for(json!({"event": "health", "to": "critical"}));
+    hosted.host.accelerators().refresh().unwrap();
+    let event = hosted.wait_for(json!({"event": "health", "to": "critical"}));
     assert!(event["reason"].as_str().unwrap().contains("restart the process"), "{event}");
 }
 
 #[test]
 fn synchronous_debugging_blames_the_launch() {
     let rig = Rig::simulated(json!({})).expecting_leaks();
-    let session = rig.start(json!({"synchronous": true}));
-    let error = crash(&session.stream()).unwrap_err();
+    let hosted = rig.start(json!({"synchronous": true}));
+    let error = crash(&hosted.stream()).unwrap_err();
     assert_eq!(*error.code(), Code::DEVICE_LOST);
     assert!(error.message().contains("kernel reverse on grid [1, 1, 1]"), "{error}");
 }
@@ -78,8 +78,8 @@ fn synchronous_debugging_blames_the_launch() {
 #[test]
 fn codes_that_cust_does_not_know_keep_their_numbers() {
     let rig = Rig::simulated(json!({}));
-    let session = rig.start(json!({}));
-    let stream = session.stream();
+    let hosted = rig.start(json!({}));
+    let stream = hosted.stream();
     for (number, code) in [(46, "unavailable"), (222, "driver-too-old"), (12345, "backend-fault")] {
         rig.script(json!({"fail": [{"function": "cuModuleLoadDataEx", "code": number}]}));
         let error = compile(&stream, &reverse(Language::PTX, REVERSE)).unwrap_err();
@@ -91,8 +91,8 @@ fn codes_that_cust_does_not_know_keep_their_numbers() {
 #[test]
 fn a_failed_poll_does_not_pass_for_the_end_of_the_work() {
     let rig = Rig::simulated(json!({}));
-    let session = rig.start(json!({}));
-    let stream = session.stream();
+    let hosted = rig.start(json!({}));
+    let stream = hosted.stream();
     let mut buffer = stream.alloc::<u8>(8).unwrap();
     stream.fill(&mut buffer, 1).unwrap();
     let event = stream.record().unwrap();
@@ -105,8 +105,8 @@ fn a_failed_poll_does_not_pass_for_the_end_of_the_work() {
 fn the_built_in_kernel_stands_in_when_cublas_declines() {
     for (function, status) in [("cublasCreate_v2", 1), ("cublasGemmStridedBatchedEx", 15)] {
         let rig = Rig::simulated(json!({"fail": [{"function": function, "code": status}]}));
-        let session = rig.start(json!({"use_cublas": true}));
-        let stream = session.stream();
+        let hosted = rig.start(json!({"use_cublas": true}));
+        let stream = hosted.stream();
         let (x, mut out) = (stream.upload(&[3.0_f32]).unwrap(), stream.alloc::<f32>(1).unwrap());
         stream.matmul(Matmul::new(1, 1, 1), &x, &x, &mut out).unwrap();
         assert_eq!(stream.download(&out).unwrap(), [9.0]);

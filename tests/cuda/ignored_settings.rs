@@ -27,10 +27,10 @@ fn devices_are_chosen_and_ordered() {
         (json!({"devices": [3, third, 2]}), &[3, 2]),
         (json!({"min_compute_capability": "8.0"}), &[1, 2]),
     ] {
-        let session = rig.start(config.clone());
-        let gpus = session.gpus().into_iter();
+        let hosted = rig.start(config.clone());
+        let gpus = hosted.gpus().into_iter();
         assert_eq!(gpus.map(|gpu| gpu.facts().ordinal).collect::<Vec<_>>(), order, "{config}");
-        assert_eq!(session.host.accelerators().best().unwrap().facts().ordinal, order[0]);
+        assert_eq!(hosted.host.accelerators().best().unwrap().facts().ordinal, order[0]);
     }
 }
 
@@ -55,28 +55,28 @@ fn a_wrong_setting_is_an_error_and_no_fallback() {
 #[test]
 fn unified_memory_is_withdrawn_or_used_for_everything() {
     let refuses = |rig: &Rig, config| {
-        let session = rig.start(config);
-        let refused = session.stream().context().alloc_in::<u8>(MemoryKind::Unified, 8);
+        let hosted = rig.start(config);
+        let refused = hosted.stream().context().alloc_in::<u8>(MemoryKind::Unified, 8);
         assert_eq!(*refused.unwrap_err().code(), Code::UNSUPPORTED);
     };
     refuses(&Rig::simulated(json!({"devices": [{"concurrent_managed": false}]})), json!({}));
     let rig = Rig::simulated(json!({"devices": [{"memory": 1 << 20}]}));
     refuses(&rig, json!({"unified_memory": "never"}));
 
-    let session = rig.start(json!({"unified_memory": "always"}));
-    let _larger_than_the_device = session.stream().alloc::<u8>(2 << 20).unwrap();
+    let hosted = rig.start(json!({"unified_memory": "always"}));
+    let _larger_than_the_device = hosted.stream().alloc::<u8>(2 << 20).unwrap();
     assert_eq!(rig.report()["managed"], 1);
 }
 
 #[test]
 fn a_new_stream_priority_reaches_live_streams() {
     let rig = Rig::simulated(json!({}));
-    let mut session = rig.start(json!({}));
-    let _stream = session.stream();
+    let mut hosted = rig.start(json!({}));
+    let _stream = hosted.stream();
     let raised = || rig.report()["priorities"].as_array().unwrap().contains(&json!(-2));
     assert!(!raised());
     rig.configure(json!({"stream_priority": 2}));
-    session.wait_for(json!({"event": "swapped"}));
+    hosted.wait_for(json!({"event": "swapped"}));
     assert!(raised());
 }
 
@@ -95,13 +95,13 @@ fn launches_are_logged_on_request() {
 #[test]
 fn metrics_follow_the_work() {
     let rig = Rig::simulated(json!({}));
-    let session = rig.start(json!({}));
-    let stream = session.stream();
+    let hosted = rig.start(json!({}));
+    let stream = hosted.stream();
     let (x, mut y) = (stream.upload(&[1_u32; 100]).unwrap(), stream.alloc(100).unwrap());
     stream.copy(x.slice(..50).unwrap(), y.slice_mut(..50).unwrap()).unwrap();
     stream.add(&x, &x, &mut y).unwrap();
     stream.download(y.slice(..10).unwrap()).unwrap();
-    let metrics = session.metrics();
+    let metrics = hosted.metrics();
     for (name, value) in [
         ("uploaded_bytes", 400),
         ("copied_bytes", 200),

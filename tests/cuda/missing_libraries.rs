@@ -12,11 +12,11 @@ fn twice() -> KernelSource {
 #[test]
 fn without_nvrtc_jit_is_not_claimed() {
     let rig = Rig::simulated(json!({}));
-    let session = rig.start(json!({"use_nvrtc": false}));
-    let can = session.gpu().capabilities();
+    let hosted = rig.start(json!({"use_nvrtc": false}));
+    let can = hosted.gpu().capabilities();
     assert!(!can.jit && can.aot);
     assert_eq!(can.languages, [Language::PTX, Language::CUBIN].into());
-    let error = compile(&session.stream(), &twice()).unwrap_err();
+    let error = compile(&hosted.stream(), &twice()).unwrap_err();
     assert!(error.code().as_str() == "no-compiler" && error.message().contains("`use_nvrtc`"));
 }
 
@@ -48,10 +48,10 @@ mod needs_nvidia {
     fn nvidias_cublas_has_the_functions_that_we_call() {
         let rig = Rig::simulated(json!({}));
         let library = installed("HOTBAY_TEST_CUBLAS_STUB");
-        let session = rig.start(json!({"use_cublas": true, "cublas_library": library}));
+        let hosted = rig.start(json!({"use_cublas": true, "cublas_library": library}));
         // The stub does not start, so the built-in kernel answers.
-        session.gpu().check_known_answers().unwrap();
-        assert_eq!(session.metrics()["cublas_calls"], 0.0);
+        hosted.gpu().check_known_answers().unwrap();
+        assert_eq!(hosted.metrics()["cublas_calls"], 0.0);
     }
 
     #[test]
@@ -70,8 +70,8 @@ mod needs_nvidia {
     #[test]
     #[ignore = "needs NVRTC and ptxas; .ci/cuda installs them"]
     fn every_math_function_compiles_and_assembles_for_every_type() {
-        let one = "acos acosh asin asinh atan atanh cbrt ceil cos cosh erf erfc exp exp2 expm1 fabs \
-                   floor log log10 log1p log2 rint round sin sinh sqrt tan tanh trunc";
+        let one = "acos acosh asin asinh atan atanh cbrt ceil cos cosh erf erfc exp exp2 expm1 \
+                   fabs floor log log10 log1p log2 rint round sin sinh sqrt tan tanh trunc";
         let calls = (one.split(' ').map(|name| format!("{name}(x) + {name}f(x)")))
             .chain(
                 "atan2 copysign fmax fmin fmod hypot pow".split(' ').map(|f| format!("{f}(x, 3)")),
@@ -79,14 +79,14 @@ mod needs_nvidia {
             .chain(["fma(x, x, 1) + isnan(x) + isinf(x) + isfinite(x)".to_owned()]);
         let body = format!("out = {}", calls.collect::<Vec<_>>().join(" + "));
         let rig = Rig::simulated(json!({}));
-        let session = rig.start(json!({"use_nvrtc": true, "cache_dir": "kernels"}));
+        let hosted = rig.start(json!({"use_nvrtc": true, "cache_dir": "kernels"}));
         let cache = rig.path("kernels/cuda");
         rig.script(json!({"fail": [{"function": "cuModuleLoadDataEx", "code": 801}]}));
         for data_type in [DataType::F16, DataType::F64, DataType::U8] {
             std::fs::remove_dir_all(&cache).unwrap();
             let source =
                 KernelSource::map(&body).param("x", data_type, hotbay_plugin_api::Role::Input);
-            let error = compile(&session.stream(), &source.output::<f64>("out")).unwrap_err();
+            let error = compile(&hosted.stream(), &source.output::<f64>("out")).unwrap_err();
             assert!(error.message().contains("error 801"), "{error}");
             // An entry is the kernel's name, a NUL, the PTX and 32 bytes of checksum.
             let entry =

@@ -9,8 +9,8 @@ use crate::rig::Rig;
 #[test]
 fn listing_health_and_metrics_make_no_context() {
     let rig = Rig::simulated(json!({"devices": [{}, {"major": 8, "minor": 6}]}));
-    let session = rig.start(json!({}));
-    let facts = session.device("cuda:1").facts();
+    let hosted = rig.start(json!({}));
+    let facts = hosted.device("cuda:1").facts();
     assert_eq!(facts.name, "Simulated GPU 1");
     assert_eq!(facts.stable_id, "GPU-a1010203-0405-0607-0809-0a0b0c0d0e0f");
     assert_eq!(facts.pci_address.as_deref(), Some("0000:3c:00.0"));
@@ -25,19 +25,19 @@ fn listing_health_and_metrics_make_no_context() {
         "concurrent_kernels": true, "driver_version": "12.4", "nvrtc_version": null,
     });
     assert_eq!(json!(facts.details), details);
-    assert_eq!([session.metrics()["devices"], session.metrics()["driver_version"]], [2.0, 12040.0]);
+    assert_eq!([hosted.metrics()["devices"], hosted.metrics()["driver_version"]], [2.0, 12040.0]);
     assert_eq!(rig.calls("cuDevicePrimaryCtxRetain"), 0);
 
-    assert_eq!(session.device("cuda:1").free_memory().unwrap(), 1 << 30);
-    assert_eq!(session.metrics()["devices_in_use"], 1.0);
+    assert_eq!(hosted.device("cuda:1").free_memory().unwrap(), 1 << 30);
+    assert_eq!(hosted.metrics()["devices_in_use"], 1.0);
     assert_eq!(rig.calls("cuDevicePrimaryCtxRetain"), 1);
 }
 
 #[test]
 fn cpu_only_makes_no_driver_call() {
     let rig = Rig::simulated(json!({})).with_host_settings(json!({"policy": "cpu-only"}));
-    let session = rig.start(json!({}));
-    assert_eq!(session.host.accelerators().best().unwrap().id(), "cpu:0");
+    let hosted = rig.start(json!({}));
+    assert_eq!(hosted.host.accelerators().best().unwrap().id(), "cpu:0");
     assert_eq!(rig.report()["calls"], json!({}));
 }
 

@@ -1,7 +1,7 @@
 //! One machine for one test: a folder with the plugin, a config and a driver of its own.
 
+mod hosted;
 mod inputs;
-mod session;
 
 use std::ffi::{CStr, c_char};
 use std::fs;
@@ -13,8 +13,8 @@ use hotbay_test_support::{Ran, built_library, hotbay_path};
 use libloading::Library;
 use serde_json::{Value, json};
 
+pub use hosted::Hosted;
 pub use inputs::{REVERSE, assemble, compile, installed, reverse};
-pub use session::Session;
 
 /// So that no reader sees half of it.
 fn replace(path: &Path, bytes: impl AsRef<[u8]>) {
@@ -163,9 +163,9 @@ impl Rig {
     }
 
     /// Starts a host in this process.
-    pub fn start(&self, cuda: Value) -> Session<'_> {
+    pub fn start(&self, cuda: Value) -> Hosted<'_> {
         self.configure(cuda);
-        Session::start(self)
+        Hosted::start(self)
     }
 
     /// The `hotbay` command, with JSON output.

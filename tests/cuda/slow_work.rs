@@ -10,8 +10,8 @@ use crate::rig::Rig;
 #[test]
 fn work_is_queued_and_waits_time_out_while_the_device_is_busy() {
     let rig = Rig::simulated(json!({}));
-    let session = rig.start(json!({}));
-    let (stream, other) = (session.stream(), session.stream());
+    let hosted = rig.start(json!({}));
+    let (stream, other) = (hosted.stream(), hosted.stream());
     let (mut x, mut total) = (stream.alloc::<u32>(9000).unwrap(), stream.alloc::<u32>(1).unwrap());
     rig.script(json!({"hold": true}));
     stream.fill(&mut x, 2).unwrap();

@@ -102,9 +102,9 @@ fn only_libcuda_so_1_is_needed() {
 #[test]
 fn a_missing_function_fails_only_the_call_that_needs_it() {
     let rig = Rig::simulated_without("cuMemAllocManaged");
-    let session = rig.start(json!({}));
-    session.gpu().check_known_answers().unwrap();
-    let error = session.stream().context().alloc_in::<u8>(MemoryKind::Unified, 8).unwrap_err();
+    let hosted = rig.start(json!({}));
+    hosted.gpu().check_known_answers().unwrap();
+    let error = hosted.stream().context().alloc_in::<u8>(MemoryKind::Unified, 8).unwrap_err();
     assert_eq!(*error.code(), Code::DRIVER_TOO_OLD);
     assert!(error.message().contains("cuMemAllocManaged"), "{error}");
 }
@@ -112,24 +112,24 @@ fn a_missing_function_fails_only_the_call_that_needs_it() {
 #[test]
 fn a_gpu_that_appears_later_is_found() {
     let rig = Rig::simulated(json!({"devices": []}));
-    let mut session = rig.start(json!({}));
-    session.wait_for(json!({"event": "fallback", "device": "cpu:0"}));
+    let mut hosted = rig.start(json!({}));
+    hosted.wait_for(json!({"event": "fallback", "device": "cpu:0"}));
     rig.script(json!({}));
-    session.wait_for(json!({"event": "state", "plugin": "cuda", "to": "running"}));
-    session.wait_for(json!({"event": "health", "device": "cuda:0", "to": "healthy"}));
-    assert_eq!(session.host.accelerators().best().unwrap().id(), "cuda:0");
+    hosted.wait_for(json!({"event": "state", "plugin": "cuda", "to": "running"}));
+    hosted.wait_for(json!({"event": "health", "device": "cuda:0", "to": "healthy"}));
+    assert_eq!(hosted.host.accelerators().best().unwrap().id(), "cuda:0");
 }
 
 #[test]
 fn the_cpu_serves_while_the_driver_hangs() {
     let rig = Rig::simulated(json!({"hang": ["cuInit"]}));
     let rig = rig.with_host_settings(json!({"timeout_seconds": 3}));
-    let mut session = rig.start(json!({}));
-    let failed = session.wait_for(json!({"event": "error", "plugin": "cuda"}));
+    let mut hosted = rig.start(json!({}));
+    let failed = hosted.wait_for(json!({"event": "error", "plugin": "cuda"}));
     assert_eq!(failed["error"]["code"], "timeout");
-    assert_eq!(session.host.accelerators().best().unwrap().id(), "cpu:0");
+    assert_eq!(hosted.host.accelerators().best().unwrap().id(), "cpu:0");
     rig.script(json!({}));
-    session.wait_for(json!({"event": "state", "plugin": "cuda", "to": "running"}));
+    hosted.wait_for(json!({"event": "state", "plugin": "cuda", "to": "running"}));
 }
 
 mod needs_nvidia {

@@ -23,7 +23,9 @@ use std::ffi::{CString, c_char};
 /// Defines functions of the driver. A body sees the locked state, and with `in device`, the device
 /// whose context is current.
 macro_rules! entries {
-    ($(fn $name:ident($state:ident $(in $device:ident)? $(, $arg:ident: $type:ty)*) $body:block)*) => {$(
+    ($(
+        fn $name:ident($state:ident $(in $device:ident)? $(, $arg:ident: $type:ty)*) $body:block
+    )*) => {$(
         #[unsafe(no_mangle)]
         #[allow(unused_unsafe)]
         unsafe extern "C" fn $name($($arg: $type),*) -> i32 {

@@ -7,7 +7,7 @@ use crate::rig::Rig;
 #[test]
 fn handles_are_used_and_dropped_on_any_thread() {
     let rig = Rig::any();
-    let session = rig.start(json!({"pool_bytes": 0, "use_cublas": true}));
+    let hosted = rig.start(json!({"pool_bytes": 0, "use_cublas": true}));
     let elsewhere = |work: Box<dyn FnOnce() + Send + '_>| {
         let checked = || {
             work();
@@ -17,7 +17,7 @@ fn handles_are_used_and_dropped_on_any_thread() {
     };
     let mut made = None;
     elsewhere(Box::new(|| {
-        let stream = session.stream();
+        let stream = hosted.stream();
         made = Some((stream.upload(&[3.0_f32]).unwrap(), stream.record().unwrap(), stream));
     }));
     let (x, event, stream) = made.unwrap();
@@ -30,8 +30,8 @@ fn handles_are_used_and_dropped_on_any_thread() {
 #[test]
 fn the_programs_own_context_stays_current_and_outlives_the_backend() {
     let rig = Rig::any_with(json!({"devices": [{}, {}]}));
-    let session = rig.start(json!({}));
-    let last = session.gpus().len() as i32 - 1;
+    let hosted = rig.start(json!({}));
+    let last = hosted.gpus().len() as i32 - 1;
     let retain: unsafe extern "C" fn(*mut usize, i32) -> i32 =
         rig.function("cuDevicePrimaryCtxRetain");
     let release: unsafe extern "C" fn(i32) -> i32 = rig.function("cuDevicePrimaryCtxRelease_v2");
@@ -44,12 +44,12 @@ fn the_programs_own_context_stays_current_and_outlives_the_backend() {
     assert_eq!(codes, [0; 3]);
 
     for id in ["cuda:0".to_owned(), format!("cuda:{last}")] {
-        let stream = session.stream_on(&id);
+        let stream = hosted.stream_on(&id);
         assert_eq!(rig.current_context(), own);
         stream.context().accelerator().check_known_answers().unwrap();
         assert_eq!(rig.current_context(), own);
     }
-    drop(session);
+    drop(hosted);
     assert_eq!(rig.current_context(), own);
     // SAFETY: as above.
     assert_eq!(unsafe { [free(memory), set_current(0), release(last)] }, [0; 3]);
@@ -58,8 +58,8 @@ fn the_programs_own_context_stays_current_and_outlives_the_backend() {
 #[test]
 fn a_process_may_exit_with_live_handles() {
     if let Some(rig) = Rig::inherited() {
-        let session = rig.start(json!({}));
-        let stream = session.stream();
+        let hosted = rig.start(json!({}));
+        let stream = hosted.stream();
         let mut buffer = stream.upload(&[1_u32; 100]).unwrap();
         stream.fill(&mut buffer, 2).unwrap();
         let _event = stream.record().unwrap();

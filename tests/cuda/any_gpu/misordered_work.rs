@@ -11,8 +11,8 @@ const LEN: usize = 5000;
 #[test]
 fn a_buffer_passes_between_streams_in_order() {
     let rig = Rig::any();
-    let session = rig.start(json!({}));
-    let streams = [session.stream(), session.stream(), session.stream()];
+    let hosted = rig.start(json!({}));
+    let streams = [hosted.stream(), hosted.stream(), hosted.stream()];
     let (mut x, mut total) =
         (streams[0].alloc(LEN).unwrap(), streams[1].alloc_zeroed(LEN).unwrap());
     for round in 1..=9_u32 {
@@ -25,8 +25,8 @@ fn a_buffer_passes_between_streams_in_order() {
 #[test]
 fn the_host_sees_pinned_and_unified_memory_in_place() {
     let rig = Rig::any();
-    let session = rig.start(json!({}));
-    let stream = session.stream();
+    let hosted = rig.start(json!({}));
+    let stream = hosted.stream();
     for kind in [MemoryKind::Pinned, MemoryKind::Unified] {
         let mut shared = stream.context().alloc_in::<i32>(kind, LEN).unwrap();
         assert_eq!(*shared.view().unwrap(), [0; LEN]);
@@ -43,8 +43,8 @@ fn the_host_sees_pinned_and_unified_memory_in_place() {
 #[test]
 fn reused_memory_is_zeroed_for_every_stream() {
     let rig = Rig::any();
-    let session = rig.start(json!({}));
-    let (first, second) = (session.stream(), session.stream());
+    let hosted = rig.start(json!({}));
+    let (first, second) = (hosted.stream(), hosted.stream());
     for kind in [MemoryKind::Device, MemoryKind::Pinned, MemoryKind::Unified] {
         for _ in 0..2 {
             let mut buffer = first.context().alloc_in::<u8>(kind, LEN).unwrap();
@@ -58,8 +58,8 @@ fn reused_memory_is_zeroed_for_every_stream() {
 #[test]
 fn events_are_timed_and_outlive_their_stream() {
     let rig = Rig::any();
-    let session = rig.start(json!({}));
-    let stream = session.stream();
+    let hosted = rig.start(json!({}));
+    let stream = hosted.stream();
     let (x, mut out) = (stream.upload(&[2.0_f32; LEN]).unwrap(), stream.alloc(LEN).unwrap());
     let start = stream.record().unwrap();
     stream.add(&x, &x, &mut out).unwrap();
@@ -72,8 +72,8 @@ fn events_are_timed_and_outlive_their_stream() {
 #[test]
 fn another_librarys_work_counts_as_the_leased_streams() {
     let rig = Rig::any();
-    let session = rig.start(json!({}));
-    let (stream, other) = (session.stream(), session.stream());
+    let hosted = rig.start(json!({}));
+    let (stream, other) = (hosted.stream(), hosted.stream());
     let mut buffer = stream.alloc::<u32>(4).unwrap();
     stream.fill(&mut buffer, 1).unwrap();
     let set: unsafe extern "C" fn(u64, u32, usize, u64) -> i32 = rig.function("cuMemsetD32Async");

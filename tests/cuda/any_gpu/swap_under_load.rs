@@ -48,9 +48,9 @@ fn traffic_and_pointers_survive_swaps() {
     }
 
     let rig = Rig::any_with(json!({"devices": [{}, {}]}));
-    let mut session = rig.start(json!({"use_cublas": true}));
+    let mut hosted = rig.start(json!({"use_cublas": true}));
     let last = if rig.is_real() { "cuda:0" } else { "cuda:1" };
-    let (stream, stop) = (session.stream(), AtomicBool::new(false));
+    let (stream, stop) = (hosted.stream(), AtomicBool::new(false));
     let kept = [MemoryKind::Device, MemoryKind::Pinned, MemoryKind::Unified].map(|kind| {
         let mut buffer = stream.context().alloc_in::<u32>(kind, 1 << 18).unwrap();
         stream.fill(&mut buffer, 0xfeed).unwrap();
@@ -62,14 +62,14 @@ fn traffic_and_pointers_survive_swaps() {
         let _stop = Stop(&stop);
         let workers = ["cuda:0", "cuda:0", last].map(|id| {
             let ((rounds, heard), stream, stop) =
-                (mpsc::sync_channel(0), session.stream_on(id), &stop);
+                (mpsc::sync_channel(0), hosted.stream_on(id), &stop);
             scope.spawn(move || work(stream, stop, rounds));
             heard
         });
         let each_does_a_round = || workers.iter().for_each(|heard| heard.recv().unwrap());
         each_does_a_round();
         for _ in 0..3 {
-            let swap = session.swap();
+            let swap = hosted.swap();
             assert!(swap["bytes_copied"] == 0 && swap["buffers"].as_u64() >= Some(9), "{swap}");
             each_does_a_round();
         }
@@ -80,8 +80,8 @@ fn traffic_and_pointers_survive_swaps() {
         assert!(stream.download(buffer).unwrap().iter().all(|&value| value == 0xfeed));
     }
     assert!(view.iter().all(|&value| value == 0xfeed));
-    assert_eq!(session.metrics()["memory_pinned_bytes"], 1048576.0);
-    assert_eq!((session.plugin().swaps, session.plugin().retained), (3, 0));
+    assert_eq!(hosted.metrics()["memory_pinned_bytes"], 1048576.0);
+    assert_eq!((hosted.plugin().swaps, hosted.plugin().retained), (3, 0));
     assert_eq!(rig.mapped_plugins(), 1);
 }
 

@@ -4,7 +4,7 @@ use hotbay::{Buffer, Matmul, Stream};
 use hotbay_plugin_api::{DataType, Element, Scalar, bf16, f16, with_element};
 use serde_json::json;
 
-use crate::rig::{Rig, Session};
+use crate::rig::{Hosted, Rig};
 
 fn from_bits<T: Element>(bits: u64) -> T {
     bytemuck::pod_read_unaligned(&bits.to_le_bytes()[..size_of::<T>()])
@@ -39,9 +39,9 @@ fn exact<T: Element>(len: usize, seed: u64) -> Vec<T> {
     if T::TYPE.is_float() { noise(len, seed).map(small).collect() } else { wild(len, seed) }
 }
 
-fn compare<T: Element>(session: &Session, what: &str, work: impl Fn(&Stream) -> Buffer<T>) {
+fn compare<T: Element>(hosted: &Hosted, what: &str, work: impl Fn(&Stream) -> Buffer<T>) {
     let [got, wanted] = ["cuda:0", "cpu:0"].map(|id| {
-        let stream = session.stream_on(id);
+        let stream = hosted.stream_on(id);
         stream.download(&work(&stream)).unwrap()
     });
     let is_nan = |value: &T| value.partial_cmp(value).is_none();
@@ -68,11 +68,11 @@ macro_rules! for_types {
 }
 
 /// With no pool, each buffer ends where its allocation does.
-fn start(rig: &Rig) -> Session<'_> {
+fn start(rig: &Rig) -> Hosted<'_> {
     rig.start(json!({"pool_bytes": 0}))
 }
 
-fn elementwise<T: Element>(session: &Session) {
+fn elementwise<T: Element>(hosted: &Hosted) {
     // From the start, a range is aligned for whole packs, and from 1 it is not.
     for range in [0..1, 0..16, 0..4500, 1..700] {
         let (len, what) = (range.len(), format!("{range:?} of"));
@@ -80,12 +80,12 @@ fn elementwise<T: Element>(session: &Session) {
             let upload = |len, seed| stream.upload(&values(len, seed)).unwrap();
             (upload(len, 1), upload(len, 2), upload(range.end + 20, 3))
         };
-        compare(session, &format!("{what} add"), |stream| {
+        compare(hosted, &format!("{what} add"), |stream| {
             let (a, b, mut out) = operands(stream, wild);
             stream.add(&a, &b, out.slice_mut(range.clone()).unwrap()).unwrap();
             out
         });
-        compare(session, &format!("{what} mul"), |stream| {
+        compare(hosted, &format!("{what} mul"), |stream| {
             let (a, b, mut out) = operands(stream, wild);
             stream
                 .mul(
@@ -96,12 +96,12 @@ fn elementwise<T: Element>(session: &Session) {
                 .unwrap();
             out
         });
-        compare(session, &format!("{what} axpy"), |stream| {
+        compare(hosted, &format!("{what} axpy"), |stream| {
             let (x, _, mut y) = operands(stream, exact);
             stream.axpy(number(-73.0), &x, y.slice_mut(range.clone()).unwrap()).unwrap();
             y
         });
-        compare(session, &format!("{what} fill"), |stream| {
+        compare(hosted, &format!("{what} fill"), |stream| {
             let (_, _, mut out) = operands(stream, wild);
             for (value, skip) in [(0x0123_4567_89ab_cdef, 0), (0x0102_0102_0102_0102, len / 2)] {
                 let place = out.slice_mut(range.start + skip..range.end).unwrap();
@@ -115,18 +115,18 @@ fn elementwise<T: Element>(session: &Session) {
 #[test]
 fn add_mul_axpy_and_fill_at_any_length_and_alignment() {
     let rig = Rig::any();
-    let session = start(&rig);
+    let hosted = start(&rig);
     for &data_type in DataType::ALL {
-        with_element!(data_type, T => elementwise::<T>(&session), else unreachable!());
+        with_element!(data_type, T => elementwise::<T>(&hosted), else unreachable!());
     }
 }
 
 /// Rows of one thread, of part of a block and of a whole block, and rows that take two passes.
 const ROWS: [(usize, usize); 6] = [(1, 1), (300, 3), (37, 45), (3, 2100), (1, 8200), (2, 13_001)];
 
-fn sum<T: Element, O: Element>(session: &Session) {
+fn sum<T: Element, O: Element>(hosted: &Hosted) {
     for (rows, cols) in ROWS.into_iter().chain([(5, 0)]) {
-        compare(session, &format!("sum of {rows} by {cols} {}", T::TYPE), |stream| {
+        compare(hosted, &format!("sum of {rows} by {cols} {}", T::TYPE), |stream| {
             let input = stream.upload(&exact::<T>(rows * cols, 4)).unwrap();
             let mut out = stream.upload(&wild::<O>(rows + 2, 5)).unwrap();
             stream.sum(&input, out.slice_mut(1..=rows).unwrap()).unwrap();
@@ -135,7 +135,7 @@ fn sum<T: Element, O: Element>(session: &Session) {
     }
 }
 
-fn max<T: Element>(session: &Session) {
+fn max<T: Element>(hosted: &Hosted) {
     for (rows, cols) in ROWS {
         let mut values = exact::<T>(rows * cols, 6);
         // One row is below zero throughout, and one ends in the winner, if there is a NaN.
@@ -145,7 +145,7 @@ fn max<T: Element>(session: &Session) {
         if rows > 1 {
             values[2 * cols - 1] = number(f32::NAN);
         }
-        compare(session, &format!("max of {rows} by {cols}"), |stream| {
+        compare(hosted, &format!("max of {rows} by {cols}"), |stream| {
             let mut out = stream.upload(&wild::<T>(rows + 2, 8)).unwrap();
             stream.max(&stream.upload(&values).unwrap(), out.slice_mut(1..=rows).unwrap()).unwrap();
             out
@@ -156,14 +156,14 @@ fn max<T: Element>(session: &Session) {
 #[test]
 fn sum_and_max_of_any_shape() {
     let rig = Rig::any();
-    let session = start(&rig);
-    for_types!(DataType::ALL.iter().copied(), sum(&session));
+    let hosted = start(&rig);
+    for_types!(DataType::ALL.iter().copied(), sum(&hosted));
     for &data_type in DataType::ALL {
-        with_element!(data_type, T => max::<T>(&session), else unreachable!());
+        with_element!(data_type, T => max::<T>(&hosted), else unreachable!());
     }
 }
 
-fn matmul<T: Element, O: Element>(session: &Session) {
+fn matmul<T: Element, O: Element>(hosted: &Hosted) {
     let padded = Matmul::new(5, 7, 6).batch(3).leading(9, 8, 11).strides(70, 0, 60);
     for (shape, [a, b, c]) in [
         (Matmul::new(1, 1, 1), [1, 1, 1]),
@@ -175,7 +175,7 @@ fn matmul<T: Element, O: Element>(session: &Session) {
         (Matmul::new(4, 5, 3).batch(2).leading(10, 3, 6).strides(5, 15, 3), [40, 30, 24]),
         (Matmul::new(4, 0, 5).beta(2.0), [0, 0, 20]),
     ] {
-        compare(session, &format!("{shape:?} of {}", T::TYPE), |stream| {
+        compare(hosted, &format!("{shape:?} of {}", T::TYPE), |stream| {
             let upload = |len, seed| stream.upload(&exact::<T>(len + 1, seed)).unwrap();
             let (a, b) = (upload(a, 9), upload(b, 10));
             let mut old = exact::<O>(c + 2, 11);
@@ -193,20 +193,20 @@ fn matmul<T: Element, O: Element>(session: &Session) {
 #[test]
 fn matmul_by_the_built_in_kernel() {
     let rig = Rig::any();
-    let session = start(&rig);
-    for_types!(DataType::ALL.iter().copied(), matmul(&session));
-    assert_eq!(session.metrics()["cublas_calls"], 0.0);
+    let hosted = start(&rig);
+    for_types!(DataType::ALL.iter().copied(), matmul(&hosted));
+    assert_eq!(hosted.metrics()["cublas_calls"], 0.0);
 }
 
 #[test]
 fn matmul_by_cublas() {
     let rig = Rig::any();
-    let session = rig.start(json!({"pool_bytes": 0, "use_cublas": true}));
-    for_types!(DataType::ALL.iter().copied().filter(|one| one.is_float()), matmul(&session));
+    let hosted = rig.start(json!({"pool_bytes": 0, "use_cublas": true}));
+    for_types!(DataType::ALL.iter().copied().filter(|one| one.is_float()), matmul(&hosted));
     // Six pairs of types, and six shapes that have terms.
-    assert_eq!(session.metrics()["cublas_calls"], 36.0, "was cuBLAS found?");
+    assert_eq!(hosted.metrics()["cublas_calls"], 36.0, "was cuBLAS found?");
 
-    compare(&session, "zero times NaN", |stream| {
+    compare(&hosted, "zero times NaN", |stream| {
         let (nan, mut c) = (stream.upload(&[f32::NAN]).unwrap(), stream.alloc::<f32>(1).unwrap());
         stream.matmul(Matmul::new(1, 1, 1).alpha(0.0), &nan, &nan, &mut c).unwrap();
         c

@@ -9,12 +9,11 @@ use crate::rig::{REVERSE, Rig, compile, reverse};
 #[test]
 fn ptx_needs_only_the_driver_and_gets_all_the_shared_memory() {
     let rig = Rig::any();
-    let session = rig.start(json!({}));
-    let stream = session.stream();
-    assert!(!session.gpu().capabilities().jit);
+    let hosted = rig.start(json!({}));
+    let stream = hosted.stream();
+    assert!(!hosted.gpu().capabilities().jit);
     let kernel = compile(&stream, &reverse(Language::PTX, REVERSE)).unwrap();
-    let most =
-        session.gpu().facts().details["max_shared_memory_per_block"].as_u64().unwrap() as u32;
+    let most = hosted.gpu().facts().details["max_shared_memory_per_block"].as_u64().unwrap() as u32;
     let mut data = stream.upload(&[1.0_f32, 2.0, 3.0, 4.0, 5.0, 6.0, 7.0]).unwrap();
     let mut launch = |blocks, threads, shared: u32| {
         let grid = Grid::new(blocks, threads).shared_bytes(shared as usize);
@@ -39,8 +38,8 @@ fn ptx_needs_only_the_driver_and_gets_all_the_shared_memory() {
 #[test]
 fn code_that_does_not_load_is_the_callers_mistake() {
     let rig = Rig::any();
-    let session = rig.start(json!({}));
-    let stream = session.stream();
+    let hosted = rig.start(json!({}));
+    let stream = hosted.stream();
     let absent = KernelSource::native(Language::PTX, "forward", REVERSE);
     for (source, code, words) in [
         (reverse(Language::PTX, REVERSE.replace("not.b32", "knot.b32")), "compile-error", "knot"),
@@ -52,7 +51,7 @@ fn code_that_does_not_load_is_the_callers_mistake() {
         let error = compile(&stream, &source).unwrap_err();
         assert!(error.code().as_str() == code && error.message().contains(words), "{error:?}");
     }
-    session.gpu().check_known_answers().unwrap();
+    hosted.gpu().check_known_answers().unwrap();
 }
 
 mod needs_nvidia {
@@ -78,7 +77,7 @@ mod needs_nvidia {
     #[ignore = "needs NVRTC; .ci/cuda installs it"]
     fn portable_maps_agree_with_the_cpu() {
         let rig = Rig::any();
-        let session = rig.start(json!({"use_nvrtc": true}));
+        let hosted = rig.start(json!({"use_nvrtc": true}));
         let (rows, cols) = (9, 61);
         for body in [
             "out = a * x + tanh(x) + 9",
@@ -104,7 +103,7 @@ mod needs_nvidia {
                 assert_eq!(stream.download(&count).unwrap(), vec![7; rows * cols]);
                 stream.download(&out).unwrap()
             };
-            assert_close(&run(session.stream()), &run(session.stream_on("cpu:0")), body);
+            assert_close(&run(hosted.stream()), &run(hosted.stream_on("cpu:0")), body);
         }
     }
 
@@ -112,7 +111,7 @@ mod needs_nvidia {
     #[ignore = "needs NVRTC; .ci/cuda installs it"]
     fn portable_reductions_agree_with_the_cpu() {
         let rig = Rig::any();
-        let session = rig.start(json!({"use_nvrtc": true}));
+        let hosted = rig.start(json!({"use_nvrtc": true}));
         for (reduction, body) in [
             (Reduction::Sum, "out = x * x + row"),
             (Reduction::Product, "out = col % 1000 == 2 ? x : 1"),
@@ -130,7 +129,7 @@ mod needs_nvidia {
                     stream.download(&out).unwrap()
                 })
             };
-            let (got, wanted) = (run(session.stream()), run(session.stream_on("cpu:0")));
+            let (got, wanted) = (run(hosted.stream()), run(hosted.stream_on("cpu:0")));
             assert_close(&got.concat(), &wanted.concat(), body);
         }
     }
@@ -139,7 +138,8 @@ mod needs_nvidia {
     #[ignore = "needs NVRTC; .ci/cuda installs it"]
     fn cuda_c_has_templates_shuffles_and_atomics() {
         let code = "
-            namespace nn { template <class T> __global__ void softmax(const T *x, T *out, int *rows) {
+            namespace nn { template <class T>
+            __global__ void softmax(const T *x, T *out, int *rows) {
                 const int i = blockIdx.y * 32 + threadIdx.x;
                 T top = x[i];
                 for (int by = 16; by; by /= 2) top = fmaxf(top, __shfl_xor_sync(~0u, top, by));
@@ -151,8 +151,8 @@ mod needs_nvidia {
         let source = KernelSource::native(Language::CUDA_C, "nn::softmax<float>", code);
         let source = source.table::<f32>("x").output::<f32>("out").in_out::<i32>("rows");
         let rig = Rig::any();
-        let session = rig.start(json!({"use_nvrtc": true}));
-        let (stream, values) = (session.stream(), wave(5 * 32));
+        let hosted = rig.start(json!({"use_nvrtc": true}));
+        let (stream, values) = (hosted.stream(), wave(5 * 32));
         let (x, mut out) = (stream.upload(&values).unwrap(), stream.alloc::<f32>(160).unwrap());
         let mut rows = stream.alloc_zeroed::<i32>(1).unwrap();
         let (kernel, grid) = (compile(&stream, &source).unwrap(), Grid::new([1, 5, 1], [32, 1, 1]));
@@ -170,9 +170,9 @@ mod needs_nvidia {
     #[ignore = "needs NVRTC; .ci/cuda installs it"]
     fn a_compile_error_carries_the_log_with_the_bodys_own_line() {
         let rig = Rig::any();
-        let session = rig.start(json!({"use_nvrtc": true}));
+        let hosted = rig.start(json!({"use_nvrtc": true}));
         let source = KernelSource::map("out = 1;\nout += missing").output::<f32>("out");
-        let error = compile(&session.stream(), &source).unwrap_err();
+        let error = compile(&hosted.stream(), &source).unwrap_err();
         assert_eq!(*error.code(), Code::COMPILE_ERROR);
         assert!(error.message().contains("kernel(2): error: identifier \"missing\""), "{error}");
     }
@@ -181,16 +181,16 @@ mod needs_nvidia {
     #[ignore = "needs NVRTC; .ci/cuda installs it"]
     fn a_swap_rebuilds_kernels_from_the_cache() {
         let rig = Rig::any();
-        let mut session = rig.start(json!({"use_nvrtc": true, "cache_dir": "kernels"}));
-        let stream = session.stream();
+        let mut hosted = rig.start(json!({"use_nvrtc": true, "cache_dir": "kernels"}));
+        let stream = hosted.stream();
         let kernel =
             compile(&stream, &KernelSource::map("out = 3 * i").output::<i64>("out")).unwrap();
-        assert_eq!(session.metrics()["kernels_compiled"], 1.0);
-        session.swap();
+        assert_eq!(hosted.metrics()["kernels_compiled"], 1.0);
+        hosted.swap();
         let mut out = stream.alloc::<i64>(3).unwrap();
         stream.run(&kernel, 3, args![&mut out]).unwrap();
         assert_eq!(stream.download(&out).unwrap(), [0, 3, 6]);
-        let metrics = session.metrics();
+        let metrics = hosted.metrics();
         assert!(
             metrics["kernels_compiled"] == 0.0 && metrics["kernels_from_cache"] >= 1.0,
             "{metrics:?}"
@@ -202,15 +202,15 @@ mod needs_nvidia {
     #[ignore = "needs NVRTC; .ci/cuda installs it"]
     fn a_recent_portable_kernel_is_not_loaded_again() {
         let rig = Rig::any();
-        let session = rig.start(json!({"use_nvrtc": true}));
-        let stream = session.stream();
+        let hosted = rig.start(json!({"use_nvrtc": true}));
+        let stream = hosted.stream();
         let mut out = stream.alloc::<i32>(1).unwrap();
         for value in [5, 6, 5, 6] {
             let source = KernelSource::map(format!("out = {value}")).output::<i32>("out");
             stream.run(&compile(&stream, &source).unwrap(), 1, args![&mut out]).unwrap();
             assert_eq!(stream.download(&out).unwrap(), [value]);
         }
-        let metrics = session.metrics();
+        let metrics = hosted.metrics();
         assert_eq!([metrics["kernels_compiled"], metrics["kernels_from_cache"]], [2.0, 0.0]);
     }
 
@@ -218,8 +218,8 @@ mod needs_nvidia {
     #[ignore = "needs ptxas; .ci/cuda installs it"]
     fn a_cubin_loads_only_whole_and_for_its_own_hardware() {
         let rig = Rig::any();
-        let session = rig.start(json!({}));
-        let (stream, own) = (session.stream(), session.gpu().facts().compute_capability.unwrap());
+        let hosted = rig.start(json!({}));
+        let (stream, own) = (hosted.stream(), hosted.gpu().facts().compute_capability.unwrap());
         let cubin = assemble(REVERSE, 10 * own.major + own.minor);
         let foreign = assemble(REVERSE, if own.major == 7 { 80 } else { 75 });
         let cuts = [0, 4, 63, cubin.len() / 2, cubin.len() - 1].map(|len| &cubin[..len]);

@@ -48,7 +48,8 @@ struct __align__(16) Pack { Stored item[PACK]; };
 
 // The first `packs` packs of all three arrays are aligned. `out` may be `b`.
 template <class Combine>
-INLINE void zip(const Stored *a, const Stored *b, Stored *out, i64 len, i64 packs, Combine combine) {
+INLINE void zip(const Stored *a, const Stored *b, Stored *out, i64 len, i64 packs,
+                Combine combine) {
     hb_each(0, packs, [=](i64 i) {
         const Pack left = ((const Pack *)a)[i], right = ((const Pack *)b)[i];
         Pack result;
@@ -99,7 +100,8 @@ typedef Side Tile[DEPTH][TILE / SIDE + 1];
 
 // Stages DEPTH terms for TILE rows of `a` or columns of `b`, with zeros past their ends.
 // Neighbouring threads read neighbouring elements, whichever way the factor is stored.
-INLINE void stage(Tile tile, const Stored *from, i64 lines, i64 line_step, i64 terms, i64 term_step) {
+INLINE void stage(Tile tile, const Stored *from, i64 lines, i64 line_step, i64 terms,
+                  i64 term_step) {
 #pragma unroll
     for (unsigned turn = 0; turn < TILE * DEPTH / HB_THREADS; turn++) {
         const unsigned n = turn * HB_THREADS + threadIdx.x;

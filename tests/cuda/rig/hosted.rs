@@ -8,13 +8,13 @@ use serde_json::{Value, json};
 
 use super::Rig;
 
-pub struct Session<'a> {
+pub struct Hosted<'a> {
     pub host: Host,
     events: Subscription,
     rig: &'a Rig,
 }
 
-impl<'a> Session<'a> {
+impl<'a> Hosted<'a> {
     pub(super) fn start(rig: &'a Rig) -> Self {
         let builder = (Host::builder().config_file(rig.path("config.json")))
             .plugin_dir(rig.path("plugins"))
