@@ -13,7 +13,7 @@ mod survey;
 mod watcher;
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, Once, mpsc};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
@@ -45,6 +45,8 @@ pub(crate) struct Shared {
     staging: Staging,
     options: Options,
     shutdown: Cancel,
+    /// Said once: that files are loaded with no probe.
+    untried: Once,
     inbox: mpsc::Sender<Message>,
 }
 
@@ -110,6 +112,7 @@ pub(crate) fn start(
         staging: Staging::default(),
         options,
         shutdown: Cancel::default(),
+        untried: Once::new(),
         inbox,
     });
     let watcher = shared.options.watch.then(|| Watcher::new(shared.inbox.clone()));
@@ -129,11 +132,6 @@ pub(crate) fn start(
 
 impl Supervisor {
     fn run(mut self, messages: &mpsc::Receiver<Message>) {
-        if self.shared.options.probe.is_none()
-            && self.survey.catalog().entries.iter().any(|entry| entry.path.is_some())
-        {
-            self.shared.bus.emit(None, EventKind::Warning { error: no_probe() });
-        }
         self.hand_out(None);
         self.announce();
         loop {
@@ -276,13 +274,4 @@ impl Supervisor {
             board.settle();
         }
     }
-}
-
-fn no_probe() -> Error {
-    let message = "plugins are loaded without a trial in a child process, so a bad one can crash this program";
-    Error::new(
-        Code::UNSUPPORTED,
-        message,
-        "call `hotbay::probe_hook()` first in `main`, or set `Builder::probe_command`",
-    )
 }

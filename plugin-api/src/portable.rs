@@ -12,6 +12,18 @@
 
 use crate::{DataType, Error, Form, KernelSource, Language, Param, Reduction, Result, Role};
 
+/// The math functions that a body may call, with their number of arguments. Each computes in f32
+/// if the sum of its arguments would, and otherwise in f64.
+pub fn math_functions() -> impl Iterator<Item = (&'static str, usize)> {
+    let unary = "acos acosh asin asinh atan atanh cbrt ceil cos cosh erf erfc exp exp2 expm1 fabs \
+                 floor log log10 log1p log2 rint round sin sinh sqrt tan tanh trunc";
+    let by_arity = [unary, "atan2 copysign fmax fmin fmod hypot pow", "fma"].into_iter().zip(1..);
+    by_arity.flat_map(|(names, arity)| names.split(' ').map(move |name| (name, arity)))
+}
+
+/// The tests that a body may apply to one number of any type.
+pub const MATH_TESTS: [&str; 3] = ["isnan", "isinf", "isfinite"];
+
 /// The few words in which C-like languages differ.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]

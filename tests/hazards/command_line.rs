@@ -148,6 +148,18 @@ fn a_closed_pipe_ends_it_quietly_and_a_full_disk_does_not() {
 }
 
 #[test]
+fn bench_reports_the_benchmarks_that_were_asked_for() {
+    let site = Site::with_cpu();
+    let results = site.run(&["bench", "--json", "--only", "4mib"]).exits(0).json();
+    assert_eq!(
+        (results.as_array().unwrap().len(), &results[0]["name"]),
+        (1, &json!("swap-pause-4mib"))
+    );
+    assert!(results[0]["median_seconds"].as_f64() > Some(0.0));
+    site.run(&["bench", "--only", "nothing"]).exits(2);
+}
+
+#[test]
 fn wrong_usage_exits_with_2() {
     let site = Site::new();
     for args in [

@@ -145,7 +145,8 @@ fn a_call_that_never_returns_fails_the_swap_and_stalls_no_other_stream() {
     let (host, mut events) = hotbay_test_support::Events::start(site.builder());
     let (stuck, traffic) = (stream_on(&host, "fix:0"), Traffic::on(&host, "fix:0"));
     File::create(&hang).unwrap();
-    let call = std::thread::spawn(move || answer_of(&stuck));
+    let caller = stuck.clone();
+    let call = std::thread::spawn(move || answer_of(&caller));
     wait_until("the call hangs", || hang.with_extension("reached").exists());
 
     // This swap has no deadline, so traffic goes on only because the gates have reopened.
@@ -153,6 +154,8 @@ fn a_call_that_never_returns_fails_the_swap_and_stalls_no_other_stream() {
     let endless = host.reload_async("fix");
     events.expect_state("running");
     (0..50).for_each(|_| traffic.goes_on());
+    let waited = stuck.synchronize_timeout(std::time::Duration::from_millis(5));
+    assert_eq!(*waited.unwrap_err().code(), Code::TIMEOUT, "a wait keeps its own deadline");
     endless.cancel();
     assert_eq!(*endless.wait().unwrap_err().code(), Code::CANCELLED);
 

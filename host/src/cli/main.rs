@@ -1,5 +1,6 @@
 //! The `hotbay` command: a thin client of the library, with one file for each command.
 
+mod bench;
 mod compute;
 mod devices;
 mod doctor;
@@ -72,6 +73,8 @@ enum Command {
     Doctor,
     /// Run an operation on .npy arrays
     Compute(compute::Args),
+    /// Measure how long a swap holds calls back
+    Bench(bench::Args),
     /// Print a shell's completion script
     Completions {
         /// The shell
@@ -120,6 +123,7 @@ fn main() -> ExitCode {
         }
         Command::Doctor => doctor::run(builder, out),
         Command::Compute(args) => compute::run(builder, args, out),
+        Command::Bench(args) => bench::run(builder, &args, out),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "hotbay", &mut script);

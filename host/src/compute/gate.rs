@@ -59,6 +59,10 @@ impl<T> Gate<T> {
         self.state.try_lock()
     }
 
+    pub(super) fn try_lock_for(&self, timeout: Duration) -> Option<MutexGuard<'_, T>> {
+        self.state.try_lock_for(timeout)
+    }
+
     pub(super) fn get_mut(&mut self) -> &mut T {
         self.state.get_mut()
     }

@@ -158,18 +158,36 @@ impl Stream {
 
     /// Waits, in slices, until the stream is idle, and makes one call before anything else is
     /// queued. A failure of earlier work is returned instead.
-    pub(super) fn when_idle<R>(
-        &self,
-        budget: Option<&Budget>,
-        call: impl FnOnce(&mut Queue) -> Result<R>,
-    ) -> Result<R> {
-        let budget = budget.map(|budget| (budget, Instant::now()));
+    pub(super) fn when_idle<R>(&self, call: impl FnOnce(&mut Queue) -> Result<R>) -> Result<R> {
         let mut queue = self.enter()?;
-        while !queue.drain(budget.map_or(SLICE, |(budget, _)| budget.limit.min(SLICE))) {
+        while !queue.drain(SLICE) {
             MutexGuard::unlock_fair(queue);
-            budget.map_or(Ok(()), |(budget, since)| budget.check(since, "the stream's work"))?;
             queue = self.enter()?;
         }
+        self.call_idle(queue, call)
+    }
+
+    /// It brings no work, so it passes a flagged gate: a swap must not make it miss its deadline.
+    fn synchronize_within(&self, budget: &Budget) -> Result<()> {
+        self.context().bay().process.check()?;
+        let (since, slice) = (Instant::now(), budget.limit.min(SLICE));
+        loop {
+            if let Some(mut queue) = self.0.gate.try_lock_for(slice) {
+                queue.check_running().map_err(|error| self.refuse(error))?;
+                if queue.drain(slice) {
+                    return self.call_idle(queue, |_| Ok(()));
+                }
+                MutexGuard::unlock_fair(queue);
+            }
+            budget.check(since, "the stream's work")?;
+        }
+    }
+
+    fn call_idle<R>(
+        &self,
+        mut queue: MutexGuard<'_, Queue>,
+        call: impl FnOnce(&mut Queue) -> Result<R>,
+    ) -> Result<R> {
         let outcome = self.0.tally.count(|| match queue.failure.take() {
             Some(counted_already) => Err(counted_already),
             None => self.context().device().outcome(call(&mut queue)),
@@ -181,25 +199,28 @@ impl Stream {
 
     /// Waits for all queued work, and returns its first failure since the last wait.
     pub fn synchronize(&self) -> Result<()> {
-        self.when_idle(None, |_| Ok(()))
+        self.when_idle(|_| Ok(()))
     }
 
     /// [`synchronize`](Self::synchronize), failing with [`Code::TIMEOUT`](crate::Code) if the work
     /// takes longer than `timeout`. The work goes on.
     pub fn synchronize_timeout(&self, timeout: Duration) -> Result<()> {
-        self.when_idle(Some(&Budget::new(timeout)), |_| Ok(()))
+        self.synchronize_within(&Budget::new(timeout))
     }
 
     /// [`synchronize`](Self::synchronize), as a future. A download after it does not wait.
     pub fn synchronize_async(&self) -> Task<()> {
-        let is_current = self.context().bay().process.is_current();
-        if !is_current
-            || self.0.gate.try_lock().is_some_and(|mut queue| queue.drain(Duration::ZERO))
+        if let Err(error) = self.context().bay().process.check() {
+            return Task::ready(Err(error));
+        }
+        if let Some(mut queue) = self.0.gate.try_lock()
+            && queue.running
+            && queue.drain(Duration::ZERO)
         {
-            return Task::ready(self.synchronize());
+            return Task::ready(self.call_idle(queue, |_| Ok(())));
         }
         let stream = self.clone();
-        Task::spawn(move |cancel| stream.when_idle(Some(&Budget::until(cancel)), |_| Ok(())))
+        Task::spawn(move |cancel| stream.synchronize_within(&Budget::until(cancel)))
     }
 
     /// Whether all queued work has ended. A failure is kept for the next wait.

@@ -40,7 +40,7 @@ impl Stream {
         bytemuck::cast_slice::<T, u8>(data).chunks(PIECE).enumerate().try_for_each(
             |(index, piece)| {
                 let to = Region { offset: to.region.offset + index * PIECE, ..to.region };
-                self.when_idle(None, |queue| {
+                self.when_idle(|queue| {
                     // The backend is done with the caller's memory, but maybe not with the device's.
                     queue.dirty = true;
                     queue.instance.upload(queue.raw, piece, to.raw())
@@ -75,7 +75,7 @@ impl Stream {
         bytemuck::cast_slice_mut::<T, u8>(data).chunks_mut(PIECE).enumerate().try_for_each(
             |(index, piece)| {
                 let from = Region { offset: from.region.offset + index * PIECE, ..from.region };
-                self.when_idle(None, |queue| queue.instance.download(queue.raw, from.raw(), piece))
+                self.when_idle(|queue| queue.instance.download(queue.raw, from.raw(), piece))
             },
         )
     }

@@ -36,6 +36,13 @@ pub(super) fn changed_underfoot() -> Error {
     Error::new(Code::UNREADABLE, "it changed while it was being copied", "let the copy finish")
 }
 
+fn no_probe() -> Error {
+    let message =
+        "files are loaded with no trial in a child process, so a bad one can crash this program";
+    let help = "call `hotbay::probe_hook()` first in `main`, or set `Builder::probe_command`";
+    Error::new(Code::UNSUPPORTED, message, help)
+}
+
 /// The devices that have all that the config requires.
 pub(super) fn usable_devices(
     instance: &Instance,
@@ -129,6 +136,10 @@ impl Generation {
                 if let Some(command) = &shared.options.probe {
                     this.probed =
                         command.probe(&staged, &this.candidate, settings, budget)? == Probe::Passed;
+                } else {
+                    shared
+                        .untried
+                        .call_once(|| this.emit(EventKind::Warning { error: no_probe() }));
                 }
                 this.staged = Some(Arc::new(staged));
             }
@@ -169,7 +180,7 @@ impl Generation {
         budget: &Budget,
     ) -> Result<Vec<ListedDevice>> {
         let (instance, candidate, probed) = (self.instance(), self.candidate.clone(), self.probed);
-        let (fit, mut sick) = budget.run("starting", move |flag| {
+        let (fit, mut sick, metrics) = budget.run("starting", move |flag| {
             instance.start(flag)?;
             let (mut fit, mut sick) = (Vec::new(), Vec::new());
             for device in usable_devices(&instance, &candidate)? {
@@ -187,12 +198,15 @@ impl Generation {
                     _ => fit.push(device),
                 }
             }
-            Ok((fit, sick))
+            Ok((fit, sick, instance.metrics()))
         })?;
         if fit.is_empty() {
             return Err(sick.remove(0));
         }
         sick.into_iter().for_each(|error| self.emit(EventKind::Warning { error }));
+        if let (true, Ok(metrics)) = (self.is_shown, metrics) {
+            self.shared.board.post(&self.source.plugin, |post| post.backend_metrics = metrics);
+        }
         Ok(fit)
     }
 

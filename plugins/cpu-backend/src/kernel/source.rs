@@ -4,39 +4,24 @@
 use hotbay_plugin_api::portable::{self, Dialect};
 use hotbay_plugin_api::{KernelSource, Result};
 
-/// The math functions that a body may call, by their number of arguments.
-const FUNCTIONS: [(usize, &str); 3] = [
-    (
-        1,
-        "acos acosh asin asinh atan atanh cbrt ceil cos cosh erf erfc exp exp2 expm1 fabs floor \
-         log log10 log1p log2 rint round sin sinh sqrt tan tanh trunc",
-    ),
-    (2, "atan2 copysign fmax fmin fmod hypot pow"),
-    (3, "fma"),
-];
-
 /// Declares each math function for both float types, and a macro that picks by argument type.
 ///
 /// `is_vectorized` says whether libmvec has a function of this name and number of arguments.
 pub(super) fn math(is_vectorized: impl Fn(&str, usize) -> bool) -> String {
     let mut text = String::new();
-    for (arity, names) in FUNCTIONS {
-        for name in names.split(' ') {
-            for (c_type, name) in [("double", name.to_owned()), ("float", format!("{name}f"))] {
-                let simd =
-                    if is_vectorized(&name, arity) { r#", simd("notinbranch")"# } else { "" };
-                let params = vec![c_type; arity].join(", ");
-                text +=
-                    &format!("__attribute__((const, nothrow{simd})) {c_type} {name}({params});\n");
-            }
-            let args = ["x", "y", "z"][..arity].join(", ");
-            let sum = ["(x)", "(y)", "(z)"][..arity].join(" + ");
-            text += &format!(
-                "#define {name}({args}) _Generic({sum}, float: {name}f, default: {name})({args})\n"
-            );
+    for (name, arity) in portable::math_functions() {
+        for (c_type, name) in [("double", name.to_owned()), ("float", format!("{name}f"))] {
+            let simd = if is_vectorized(&name, arity) { r#", simd("notinbranch")"# } else { "" };
+            let params = vec![c_type; arity].join(", ");
+            text += &format!("__attribute__((const, nothrow{simd})) {c_type} {name}({params});\n");
         }
+        let args = ["x", "y", "z"][..arity].join(", ");
+        let sum = ["(x)", "(y)", "(z)"][..arity].join(" + ");
+        text += &format!(
+            "#define {name}({args}) _Generic({sum}, float: {name}f, default: {name})({args})\n"
+        );
     }
-    for test in ["isnan", "isinf", "isfinite"] {
+    for test in portable::MATH_TESTS {
         text += &format!("#define {test}(x) (__builtin_{test}((x) + 0.0f) != 0)\n");
     }
     text

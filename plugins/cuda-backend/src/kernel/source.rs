@@ -6,37 +6,26 @@ use hotbay_plugin_api::{KernelSource, Result};
 /// The kernel in `portable.cu`.
 pub(super) const ENTRY: &str = "hb_portable";
 
-/// The math functions that a body may call, by their number of arguments.
-const FUNCTIONS: [(usize, &str); 3] = [
-    (
-        1,
-        "acos acosh asin asinh atan atanh cbrt ceil cos cosh erf erfc exp exp2 expm1 fabs floor \
-         log log10 log1p log2 rint round sin sinh sqrt tan tanh trunc isnan isinf isfinite",
-    ),
-    (2, "atan2 copysign fmax fmin fmod hypot pow"),
-    (3, "fma"),
-];
-
 /// C++ finds calls such as `fmax(x, 0)` and `sqrt(i)` ambiguous. These wrappers choose as C's
 /// type-generic functions do on the CPU: f32 if the arguments' sum would be, and otherwise f64.
 fn math() -> String {
     let mut text = "template <class T> struct hb_real { typedef double type; };\n\
                     template <> struct hb_real<float> { typedef float type; };\n"
         .to_owned();
-    for (arity, names) in FUNCTIONS {
+    for (name, arity) in
+        portable::math_functions().chain(portable::MATH_TESTS.map(|test| (test, 1)))
+    {
         let list = |item: fn(&str) -> String, between: &str| {
             ["x", "y", "z"][..arity].iter().map(|arg| item(arg)).collect::<Vec<_>>().join(between)
         };
         let types = list(|arg| format!("class T{arg}"), ", ");
         let params = list(|arg| format!("T{arg} {arg}"), ", ");
         let (sum, args) = (list(str::to_owned, " + "), list(|arg| format!("(Real){arg}"), ", "));
-        for name in names.split(' ') {
-            text += &format!(
-                "template <{types}> HB_FN auto hb_math_{name}({params}) {{ \
+        text += &format!(
+            "template <{types}> HB_FN auto hb_math_{name}({params}) {{ \
                  typedef typename hb_real<decltype({sum})>::type Real; return {name}({args}); }}\n\
                  #define {name}(...) hb_math_{name}(__VA_ARGS__)\n"
-            );
-        }
+        );
     }
     text
 }
