@@ -31,12 +31,16 @@ def save(name, values):
 
 def check(args, expected, scale=1.0):
     global checks
-    subprocess.run([sys.argv[1], "compute", *args, "-o", "out.npy"], check=True, stdout=subprocess.DEVNULL)
+    subprocess.run(
+        [sys.argv[1], "compute", *args, "-o", "out.npy"], check=True, stdout=subprocess.DEVNULL
+    )
     got, expected = np.load("out.npy"), np.asarray(expected)
     assert (got.shape, got.dtype) == (expected.shape, expected.dtype), (args, got, expected)
     if got.dtype.kind == "f":
         tolerance = TOLERANCE[got.dtype.str[1:]]
-        np.testing.assert_allclose(got, expected, rtol=tolerance, atol=tolerance * scale, err_msg=str(args))
+        np.testing.assert_allclose(
+            got, expected, rtol=tolerance, atol=tolerance * scale, err_msg=str(args)
+        )
     else:
         np.testing.assert_array_equal(got, expected, err_msg=str(args))
     checks += 1
@@ -63,7 +67,10 @@ for index, shape in enumerate(SHAPES):
         check(["sum", files[0]], total, scale=x.size**0.5)
         blend = np.asarray(2 * wide.astype("f8") + np.tanh(y.astype("f8")))
         bindings = ["a=2", f"x={files[0]}", f"y={files[1]}"]
-        check(["map", "out = a * x + tanh(y)", *bindings], blend.astype(dtype if dtype[0] == "f" else "f8"))
+        check(
+            ["map", "out = a * x + tanh(y)", *bindings],
+            blend.astype(dtype if dtype[0] == "f" else "f8"),
+        )
         if x.size:
             check(["max", files[0]], x.max())
 
