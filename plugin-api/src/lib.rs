@@ -11,6 +11,8 @@
 
 pub mod abi;
 pub mod portable;
+#[cfg(feature = "sources")]
+pub mod sources;
 
 mod cache;
 mod error;
