@@ -11,7 +11,7 @@ use std::thread::JoinHandle;
 use parking_lot::Mutex;
 
 pub use accelerators::{Accelerators, Verdict};
-pub use builder::Builder;
+pub use builder::{Builder, Installed};
 pub use criteria::Criteria;
 
 use crate::error::Result;

@@ -50,6 +50,7 @@ mod host;
 #[cfg(test)]
 mod schemas;
 
+pub use backend::RawPlugin;
 pub use catalog::inspect;
 pub use compute::{
     Accelerator, Arg, Buffer, Context, Extent, Grid, Kernel, Lease, Matmul, Slice, SliceMut,
@@ -57,7 +58,7 @@ pub use compute::{
 };
 pub use config::Policy;
 pub use error::{Code, Error, Result};
-pub use host::{Accelerators, Builder, Criteria, Host, Verdict};
+pub use host::{Accelerators, Builder, Criteria, Host, Installed, Verdict};
 pub use hotbay_plugin_api as plugin_api;
 pub use hotbay_plugin_api::{
     BackendKind, Capabilities, ComputeCapability, DataType, DeviceFacts, DeviceKind, Element,

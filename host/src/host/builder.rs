@@ -1,5 +1,7 @@
 //! Setting a host up.
 
+mod install;
+
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -8,6 +10,8 @@ use hotbay_cpu_backend::Cpu;
 use hotbay_plugin_api::{Backend, abi, entry_point};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
+
+pub use install::Installed;
 
 use super::{Core, Host};
 use crate::backend::ProbeCommand;

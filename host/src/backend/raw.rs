@@ -1,0 +1,53 @@
+//! A plugin's tables with nothing above them, for tools that test plugins.
+
+use std::path::Path;
+
+use hotbay_plugin_api::abi;
+
+use super::Image;
+use super::tables::Tables;
+use crate::catalog::Plugin;
+use crate::error::{Error, Result};
+
+/// A plugin's checked tables, for a tool that calls the [ABI](abi) itself, as `hotbay check` does.
+/// A program that computes uses a [`Host`](crate::Host).
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct RawPlugin {
+    /// The services to pass to `create`.
+    pub host: abi::Host,
+    /// `hotbay.lifecycle/1`.
+    pub lifecycle: abi::LifecycleTable,
+    /// `hotbay.device/1`.
+    pub device: abi::DeviceTable,
+    /// `hotbay.ops/1`.
+    pub ops: Option<abi::OpsTable>,
+    /// `hotbay.kernel/1`.
+    pub kernel: Option<abi::KernelTable>,
+    /// `hotbay.handover/1`.
+    pub handover: Option<abi::HandoverTable>,
+    /// `hotbay.native/1`.
+    pub native: Option<abi::NativeTable>,
+}
+
+// SAFETY: the ABI lets any thread use the tables and the services, which are never freed.
+unsafe impl Send for RawPlugin {}
+// SAFETY: as above.
+unsafe impl Sync for RawPlugin {}
+
+impl RawPlugin {
+    /// Loads the file where it is, with no probe, for the rest of the process's life.
+    ///
+    /// # Safety
+    ///
+    /// This runs the file's code, which must keep the ABI's contract. The file must not be written
+    /// to afterwards.
+    pub unsafe fn load(file: impl AsRef<Path>) -> Result<Self> {
+        let file = file.as_ref();
+        let path = std::path::absolute(file).map_err(|error| Error::unreadable(file, &error))?;
+        let image = Image::open(&Plugin::read(file)?.manifest.id, &path, &[])
+            .map_err(|error| error.about(file.display()))?;
+        let Tables { lifecycle, device, ops, kernel, handover, native } = image.tables;
+        Ok(Self { host: image.services.host(), lifecycle, device, ops, kernel, handover, native })
+    }
+}
