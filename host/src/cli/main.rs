@@ -1,11 +1,14 @@
 //! The `hotbay` command: a thin client of the library, with one file for each command.
 
 mod bench;
+mod check;
 mod compute;
 mod devices;
 mod doctor;
 mod inspect;
+mod install;
 mod list;
+mod new;
 mod output;
 mod run;
 
@@ -75,6 +78,15 @@ enum Command {
     Compute(compute::Args),
     /// Measure how long a swap holds calls back
     Bench(bench::Args),
+    /// Write a working backend to start from
+    New(new::Args),
+    /// Run the conformance suite on a plugin, in child processes
+    Check(check::Args),
+    /// Admit and probe a plugin, then put it in the plugins directory atomically
+    Install {
+        /// The plugin
+        file: PathBuf,
+    },
     /// Print a shell's completion script
     Completions {
         /// The shell
@@ -124,6 +136,9 @@ fn main() -> ExitCode {
         Command::Doctor => doctor::run(builder, out),
         Command::Compute(args) => compute::run(builder, args, out),
         Command::Bench(args) => bench::run(builder, &args, out),
+        Command::New(args) => new::run(&args, out),
+        Command::Check(args) => check::run(&builder, &args, out),
+        Command::Install { file } => install::run(&builder, &file, out),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "hotbay", &mut script);

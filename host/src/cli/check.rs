@@ -1,0 +1,201 @@
+//! `hotbay check`: the conformance suite.
+//!
+//! Each group of checks runs in a child process of its own. `hosted` puts the plugin in a real
+//! host. The other groups call the ABI themselves, since a host hides what a backend gets wrong.
+
+mod child;
+mod number;
+mod report;
+mod rig;
+mod session;
+
+mod arguments;
+mod devices;
+mod handover;
+mod hosted;
+mod kernels;
+mod leaks;
+mod lifecycle;
+mod memory;
+mod ops;
+mod streams;
+mod threads;
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::ValueEnum;
+use hotbay::plugin_api::Manifest;
+use hotbay::{Builder, Code, Error, Result};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use crate::Outcome;
+use crate::output::{Output, Progress};
+use report::{Check, Reporter, Stop, Verdict};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The plugin
+    file: PathBuf,
+    /// Run only these groups, after the manifest and loading
+    #[arg(long, value_name = "GROUP", value_delimiter = ',')]
+    only: Vec<Group>,
+    /// How long one check may take
+    #[arg(long, value_name = "SECONDS", default_value_t = 120)]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..))]
+    timeout: u32,
+    /// Be the child that runs one group, as its standard input asks
+    #[arg(long, hide = true)]
+    child: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum, Serialize, Deserialize)]
+enum Group {
+    Load,
+    Devices,
+    Lifecycle,
+    Memory,
+    Streams,
+    Ops,
+    Kernels,
+    Arguments,
+    Threads,
+    Handover,
+    Leaks,
+    Swap,
+    Unload,
+}
+
+impl Group {
+    fn name(self) -> String {
+        format!("{self:?}").to_lowercase()
+    }
+
+    fn run(self, subject: &Subject, report: &Reporter) {
+        let suite = match self {
+            Self::Load => return hosted::load(subject, report),
+            Self::Swap => return hosted::swap(subject, report),
+            Self::Unload => hosted::unload,
+            Self::Devices => devices::run,
+            Self::Lifecycle => lifecycle::run,
+            Self::Memory => memory::run,
+            Self::Streams => streams::run,
+            Self::Ops => ops::run,
+            Self::Kernels => kernels::run,
+            Self::Arguments => arguments::run,
+            Self::Threads => threads::run,
+            Self::Handover => handover::run,
+            Self::Leaks => leaks::run,
+        };
+        report.around(|| suite(&session::Plugin::load(subject)?, report));
+    }
+}
+
+/// The plugin under test.
+#[derive(Clone, Serialize, Deserialize)]
+struct Subject {
+    file: PathBuf,
+    manifest: Manifest,
+    /// Its settings, with their defaults.
+    config: Value,
+    /// A folder that is removed when the suite ends.
+    scratch: PathBuf,
+    timeout: Duration,
+}
+
+pub fn run(builder: &Builder, args: &Args, out: &Output) -> Outcome {
+    if args.child {
+        child::serve();
+    }
+    let mut checks = Vec::new();
+    let mut record = |group: &str, found: Vec<Check>| {
+        if !out.json {
+            show(group, &found, out);
+        }
+        let passed = found.iter().all(|check| check.result != Verdict::Failed);
+        checks.extend(found);
+        passed
+    };
+    let scratch = tempfile::Builder::new().prefix("hotbay-check-").tempdir().map_err(no_child)?;
+    let manifest = hotbay::inspect(&args.file);
+    let config = manifest.is_ok().then(|| builder.plugin_config(&args.file));
+    let judged = |name, found: &Result<Value>| {
+        Check::new(name, None, found.clone().map(drop).map_err(Stop::from))
+    };
+    let mut found = vec![judged("manifest/valid", &manifest)];
+    found.extend(config.iter().map(|config| judged("manifest/config", config)));
+    record("manifest", found);
+
+    let subject = match (manifest, config) {
+        (Ok(manifest), Some(Ok(config))) => Some(Subject {
+            file: std::path::absolute(&args.file).map_err(no_child)?,
+            manifest: serde_json::from_value(manifest).expect("`inspect` has checked it"),
+            config,
+            scratch: scratch.path().to_owned(),
+            timeout: Duration::from_secs(args.timeout.into()),
+        }),
+        _ => None,
+    };
+    let mut subject = subject.as_ref();
+    let is_wanted =
+        |group: &Group| *group == Group::Load || args.only.is_empty() || args.only.contains(group);
+    for group in Group::value_variants().iter().copied().filter(is_wanted) {
+        let name = group.name();
+        let found = match subject {
+            Some(subject) => {
+                let progress = Progress::new();
+                progress.show(&format!("checking {name}"));
+                child::run(group, subject).map_err(no_child)?
+            }
+            None => vec![Check::new(&name, None, report::skip("the plugin does not load"))],
+        };
+        if !record(&name, found) && group == Group::Load {
+            subject = None;
+        }
+    }
+
+    let [passed, failed, skipped] = tally(&checks);
+    if out.json {
+        out.document(
+            &json!({ "passed": passed, "failed": failed, "skipped": skipped, "checks": checks }),
+        );
+    } else {
+        out.line(format!("{passed} passed, {failed} failed, {skipped} skipped"));
+    }
+    Ok(failed == 0)
+}
+
+fn no_child(cause: std::io::Error) -> Error {
+    let message = format!("the checks could not be started: {cause}");
+    Error::new(Code::UNAVAILABLE, message, "see that TMPDIR is writable and processes can start")
+}
+
+fn tally(checks: &[Check]) -> [usize; 3] {
+    [Verdict::Passed, Verdict::Failed, Verdict::Skipped]
+        .map(|verdict| checks.iter().filter(|check| check.result == verdict).count())
+}
+
+/// One line for the group, then each failure, and each reason for skipping once.
+fn show(group: &str, checks: &[Check], out: &Output) {
+    let [passed, failed, skipped] = tally(checks);
+    let word = match (passed, failed) {
+        (0, 0) => "skip",
+        (_, 0) => "ok",
+        _ => "FAIL",
+    };
+    let counts = [(passed, "passed"), (failed, "failed"), (skipped, "skipped")];
+    let counts = counts.iter().filter(|(count, _)| *count > 0);
+    let counts: Vec<_> = counts.map(|(count, what)| format!("{count} {what}")).collect();
+    out.line(format!("{word:<5} {group:<10} {}", counts.join(", ")));
+    let mut reasons = Vec::new();
+    for Check { name, device, result, message } in checks {
+        if *result == Verdict::Failed {
+            let on = device.as_ref().map_or_else(String::new, |device| format!(" on {device}"));
+            out.lines("        ", &format!("{name}{on}: {message}"));
+        } else if *result == Verdict::Skipped && !reasons.contains(&message) {
+            out.lines("        ", &format!("skipped: {message}"));
+            reasons.push(message);
+        }
+    }
+}

@@ -1,0 +1,130 @@
+//! The plugin in a real host: loading it, swapping it for itself, and unloading it.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::mpsc;
+use std::thread;
+use std::time::Duration;
+
+use hotbay::plugin_api::abi;
+use hotbay::{Accelerator, EventKind, Host, Step, Subscription};
+use serde_json::json;
+
+use super::Subject;
+use super::lifecycle::on_each_device;
+use super::number::noise;
+use super::report::{Checked, Reporter, Stop, ensure, skip};
+use super::rig::same_bytes;
+use super::session::{Answer, Plugin, Session, need_overlap};
+
+const SWAPS: usize = 3;
+
+/// A host with this plugin alone, and none of the user's pins or policy.
+fn start(subject: &Subject) -> Checked<(Host, Subscription, Vec<Accelerator>)> {
+    let dir = tempfile::tempdir_in(&subject.scratch)?.keep();
+    let entry = dir.join(format!("plugin{}", std::env::consts::DLL_SUFFIX));
+    // Through a link, the host finds the libraries beside the real file.
+    #[cfg(unix)]
+    std::os::unix::fs::symlink(&subject.file, entry)?;
+    #[cfg(not(unix))]
+    std::fs::copy(&subject.file, entry)?;
+    let builder = Host::builder().plugin_dir(dir).builtin(false).config(json!({
+        "allow_world_writable": true,
+        "cache_dir": subject.scratch,
+        "timeout_seconds": subject.timeout.as_secs().min(86_400),
+        "plugins": { &subject.manifest.id: { "config": subject.config } },
+    }));
+    let events = builder.subscribe();
+    let host = builder.start()?;
+    let devices = host.accelerators().list();
+    let status = host.status();
+    let refusals = status.files.into_iter().map(|file| file.error);
+    if let Some(error) =
+        refusals.chain(status.plugins.into_iter().map(|own| own.error)).flatten().next()
+    {
+        // The host knows the file only by the link.
+        let words =
+            error.message().split_once(&format!("plugin{}: ", std::env::consts::DLL_SUFFIX));
+        let words = words.map_or(error.message(), |(_, words)| words);
+        return Err(Stop::Failed(format!("[{}] {words}\n  help: {}", error.code(), error.help())));
+    }
+    ensure!(!devices.is_empty(), "it lists no device");
+    Ok((host, events, devices))
+}
+
+/// The host probes it, checks its tables, starts it and checks its known answers.
+pub fn load(subject: &Subject, report: &Reporter) {
+    report.check("host", None, || start(subject).map(drop));
+}
+
+pub fn swap(subject: &Subject, report: &Reporter) {
+    report.check("under-traffic", None, || {
+        need_overlap(subject)?;
+        let (host, _, devices) = start(subject)?;
+        devices.iter().try_for_each(|device| swap_under_traffic(&host, device))
+    });
+}
+
+fn swap_under_traffic(host: &Host, device: &Accelerator) -> Checked {
+    let (stream, bytes) = (device.create_context()?.create_stream()?, noise(1 << 20, 1));
+    let (large, small) = (stream.upload(&bytes)?, stream.upload(&bytes[..300])?);
+    let is_over = AtomicBool::new(false);
+    let traffic = || {
+        let stream = device.create_context()?.create_stream()?;
+        loop {
+            let (is_last, mut copy) = (is_over.load(Relaxed), stream.alloc::<u8>(small.len())?);
+            stream.copy(&small, &mut copy)?;
+            same_bytes(&stream.download(&copy)?, &bytes[..300])?;
+            if is_last {
+                return Checked::Ok(());
+            }
+        }
+    };
+    thread::scope(|scope| {
+        let traffic = scope.spawn(traffic);
+        let swapped = (0..SWAPS).try_for_each(|_| host.reload(device.plugin()).map(drop));
+        is_over.store(true, Relaxed);
+        swapped?;
+        traffic.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    })?;
+    same_bytes(&stream.download(&large)?, &bytes)
+}
+
+pub fn unload(plugin: &Plugin, report: &Reporter) -> Checked {
+    report.check("unmapped", None, || {
+        plugin.settle(on_each_device(&Session::running(plugin)?, |rig| rig.exercise(1)))?;
+        // SAFETY: the ABI's contract; the one instance is destroyed.
+        let answer = Answer::of("can_unload", |error| unsafe {
+            (plugin.tables.lifecycle.can_unload)(error)
+        });
+        if ![abi::STATUS_OK, abi::STATUS_PENDING].contains(&answer.status) {
+            return answer.is(answer.status).and(skip("it says that its code must stay mapped"));
+        }
+        unmapped(plugin.subject)
+    });
+    Ok(())
+}
+
+/// A thread that used the backend ends only after the unloading, and must find nothing dangling.
+fn unmapped(subject: &Subject) -> Checked {
+    let (host, mut events, devices) = start(subject)?;
+    let ((used, has_used), (release, released)) = (mpsc::channel(), mpsc::channel::<()>());
+    let user = thread::spawn(move || {
+        let round_trip = |device: Accelerator| {
+            let stream = device.create_context()?.create_stream()?;
+            stream.download(&stream.upload(&[1_u8])?).map(drop)
+        };
+        let _ = used.send(devices.into_iter().try_for_each(round_trip));
+        let _ = released.recv();
+    });
+    has_used.recv().expect("the thread answers")?;
+    host.step(&subject.manifest.id, Step::Stop)?;
+    host.step(&subject.manifest.id, Step::Unload)?;
+    drop(release);
+    user.join().expect("the thread only waits");
+    while let Some(event) = events.next_timeout(Duration::ZERO) {
+        if let EventKind::Retained { reason, .. } = event.kind {
+            return Err(Stop::Failed(format!("its code stays mapped: {reason}")));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,113 @@
+//! `hotbay new`: a working backend to start from, with the SDK or the header beside it.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use hotbay::plugin_api::sources;
+use hotbay::{Code, Error};
+use serde_json::json;
+
+use crate::Outcome;
+use crate::output::Output;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The folder to write; it must be empty or absent
+    dir: PathBuf,
+    /// The backend's id: up to 64 of a-z, 0-9, - and _, starting with a letter
+    #[arg(long, value_parser = id)]
+    id: String,
+    /// The language
+    #[arg(long, default_value = "rust")]
+    lang: Language,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Language {
+    Rust,
+    C,
+}
+
+fn id(text: &str) -> Result<String, &'static str> {
+    let plain = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || "-_".contains(c);
+    (text.starts_with(|c: char| c.is_ascii_lowercase())
+        && text.len() <= 64
+        && text.chars().all(plain))
+    .then(|| text.to_owned())
+    .ok_or("an id is up to 64 of a-z, 0-9, - and _, starting with a letter")
+}
+
+/// The files to write, the command that builds them, and the plugin that it makes.
+struct Scaffold {
+    files: Vec<(String, String)>,
+    build: &'static str,
+    plugin: String,
+}
+
+impl Scaffold {
+    fn new(id: &str, language: Language) -> Self {
+        let name = id.replace('-', "_");
+        let filled = |path: &str, template: &str| {
+            let text = template.replace("@ID@", id).replace("@CRATE@", &name);
+            (path.to_owned(), text.replace("@VERSION@", sources::VERSION))
+        };
+        match language {
+            Language::C => Self {
+                files: vec![
+                    filled("backend.c", include_str!("new/c/backend.c")),
+                    filled("Makefile", include_str!("new/c/Makefile")),
+                    filled("hotbay.h", sources::HEADER),
+                    filled(".gitignore", "/lib@CRATE@.so\n"),
+                ],
+                build: "make",
+                plugin: format!("lib{name}.so"),
+            },
+            Language::Rust => {
+                let own = [
+                    filled("Cargo.toml", include_str!("new/rust/package.toml")),
+                    filled("manifest.json", include_str!("new/rust/manifest.json")),
+                    filled("src/lib.rs", include_str!("new/rust/lib.rs")),
+                    filled(".gitignore", "/target\n"),
+                    filled("hotbay-plugin-api/Cargo.toml", include_str!("new/rust/sdk.toml")),
+                ];
+                let sdk = (sources::FILES.iter())
+                    .map(|(path, text)| (format!("hotbay-plugin-api/{path}"), (*text).to_owned()));
+                Self {
+                    files: own.into_iter().chain(sdk).collect(),
+                    build: "cargo build --release",
+                    plugin: format!("target/release/lib{name}.so"),
+                }
+            }
+        }
+    }
+}
+
+pub fn run(Args { dir, id, lang }: &Args, out: &Output) -> Outcome {
+    let unwritable = |path: &Path, error: io::Error| {
+        let message = format!("{} cannot be written: {error}", path.display());
+        Error::new(Code::UNAVAILABLE, message, "check the path and its permissions")
+    };
+    fs::create_dir_all(dir).map_err(|error| unwritable(dir, error))?;
+    // A repository that was just made counts as empty.
+    let mut entries = fs::read_dir(dir).map_err(|error| unwritable(dir, error))?.flatten();
+    if entries.any(|entry| entry.file_name() != ".git") {
+        let message = format!("{} is not empty", dir.display());
+        return Err(Error::new(Code::INVALID_ARGUMENT, message, "name a new or empty folder"));
+    }
+    let Scaffold { files, build, plugin } = Scaffold::new(id, *lang);
+    for (path, text) in &files {
+        let path = dir.join(path);
+        fs::create_dir_all(path.parent().unwrap_or(dir))
+            .and_then(|()| File::create_new(&path)?.write_all(text.as_bytes()))
+            .map_err(|error| unwritable(&path, error))?;
+    }
+    if out.json {
+        let dir = dir.to_string_lossy();
+        out.document(&json!({ "dir": dir, "id": id, "build": build, "plugin": plugin }));
+    } else {
+        out.line(format!("wrote the backend \"{id}\" to {}. In that folder, run:", dir.display()));
+        out.lines("  ", &format!("{build}\nhotbay check {plugin}\nhotbay install {plugin}"));
+    }
+    Ok(true)
+}

@@ -1,0 +1,11 @@
+//! What a third-party author meets: the header, `hotbay new`, `check` and `install`, the guide and
+//! the release archive. `.ci/authors` runs the ignored tests.
+
+mod builds;
+
+mod bad_install;
+mod broken_backends;
+mod first_backend;
+mod mixed_builds;
+mod stale_header;
+mod unpacked_release;
