@@ -77,8 +77,7 @@ fn an_archive_of_the_release_build_has_every_plugin() {
     let built = hotbay_path().parent().unwrap().with_file_name("release");
     let files = unpack_and_run(&site, &release(&site, &built, &[]).exits(0).stdout);
     let names = fs::read_dir(&built).unwrap().map(|entry| entry.unwrap().file_name());
-    let plugins = names
-        .filter(|name| hotbay::inspect(built.join(name)).is_ok_and(|found| found["id"] != "fix"));
+    let plugins = names.filter(|name| hotbay::inspect(built.join(name)).is_ok());
     let mut expected: Vec<_> = plugins.map(|name| Path::new("plugins").join(name)).collect();
     expected.sort();
     assert_eq!(files, expected);

@@ -17,6 +17,18 @@ fn a_loop_that_writes_one_element_too_many() {
 }
 
 #[test]
+fn a_fast_path_for_aligned_arrays_that_forgets_its_tail() {
+    let fast = "i < (add->out.offset == 512 ? add->len & ~3 : add->len)";
+    caught("ops/add/f32", "with aligned arrays", &[("i < add->len", fast)]);
+}
+
+#[test]
+fn an_op_that_cannot_take_one_array_twice() {
+    let locked = format!("if (a == b) return unsupported(error, \"it is locked\"); {LOOP}");
+    caught("ops/add/f32", "one array as both inputs", &[(LOOP, &locked)]);
+}
+
+#[test]
 fn a_length_of_16_bits() {
     caught("ops/add/f32", "length 300007", &[("i < add->len", "i < (uint16_t)add->len")]);
 }

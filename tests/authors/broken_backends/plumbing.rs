@@ -44,6 +44,12 @@ faults! {
         [r#"CAPABILITIES "}]""# => r#""{\"atomics\": true}}]""#];
     metrics_that_are_not_numbers: "devices/metrics", "does not fit",
         [": %llu}" => r#": \"%llu\"}"#];
+    more_free_memory_than_there_is: "devices/free-memory", "2048 bytes are free", [
+        r#""kind": "other","# => r#""kind": "other", "total_memory": 1024,"#,
+        &head("free_memory") => first("free_memory", "*out = 2048; return HOTBAY_STATUS_OK;")
+    ];
+    a_refused_config_that_is_half_applied: "lifecycle/reconfigure", "out of memory",
+        [&head("reconfigure") => first("reconfigure", "((Backend *)instance)->max_buffer_bytes = 0;")];
     pinned_memory_that_is_only_claimed: "memory/pinned", "unsupported",
         [CLAIMS => r#""ops": ["add"], "pinned_memory": true"#];
     profiling_that_is_only_claimed: "streams/elapsed", "unsupported",

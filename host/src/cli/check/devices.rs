@@ -8,7 +8,7 @@ use hotbay::{Health, HealthReport};
 use super::ops;
 use super::report::{Checked, Reporter, ensure, skip};
 use super::rig::{Rig, each_device};
-use super::session::{Plugin, Session, call, json};
+use super::session::{Plugin, Session, call, fetch, json};
 
 pub fn run(plugin: &Plugin, report: &Reporter) -> Checked {
     each_device(plugin, report, |bench| {
@@ -98,9 +98,8 @@ fn native(rig: &Rig) -> Checked {
     let buffers = [rig.alloc(64, abi::MEMORY_DEVICE, 0)?, rig.alloc(64, abi::MEMORY_DEVICE, 0)?];
     let mut stream = 0;
     call!(rig.session, table, enter, rig.stream, &raw mut stream).ok()?;
-    let [first, second] = buffers
-        .each_ref()
-        .map(|buffer| super::session::fetch!(rig.session, table, address, buffer.handle));
+    let [first, second] =
+        buffers.each_ref().map(|buffer| fetch!(rig.session, table, address, buffer.handle));
     call!(rig.session, table, leave, rig.stream).ok()?;
     ensure!(first? != second?, "two buffers have one address");
     rig.exercise(1)

@@ -4,7 +4,7 @@ use hotbay::MemoryKind;
 use hotbay::plugin_api::abi;
 
 use super::number::noise;
-use super::report::{Checked, Reporter, during, ensure, skip};
+use super::report::{Checked, Reporter, Stop, during, ensure, skip};
 use super::rig::{Buffer, Rig, each_device};
 use super::session::{Plugin, Session, call};
 
@@ -50,7 +50,7 @@ fn each_sort(rig: &Rig, case: fn(&Rig, usize, abi::MemoryKind) -> Checked) -> Ch
                 format_args!("{size} bytes of {kind} memory"),
                 case(rig, size, kind.code()),
             ) {
-                Err(super::report::Stop::Skipped(_)) => {}
+                Err(Stop::Skipped(_)) => {}
                 tried => found = Ok(tried?),
             }
         }

@@ -5,7 +5,7 @@ use hotbay::plugin_api::abi;
 
 use super::number::noise;
 use super::report::{Checked, Reporter, during, ensure, skip};
-use super::rig::{Rig, each_device, same_bytes};
+use super::rig::{ALIGNED, Rig, each_device, same_bytes};
 use super::session::{Plugin, fetch};
 
 /// Round the sizes at which a backend is likely to change its method.
@@ -44,17 +44,22 @@ fn download(rig: &Rig, size: usize) -> Checked {
 
 fn copy(rig: &Rig, size: usize) -> Checked {
     let bytes = noise(size, 3);
-    let (from, to) = (rig.input(&bytes, 1)?, rig.output(&vec![0; size], 2)?);
-    rig.copy(from.at(0), to.at(0), size)?;
-    to.expect(&bytes).and_then(|()| during("the source", from.expect(&bytes)))
+    [(1, 2), (ALIGNED, ALIGNED)].into_iter().try_for_each(|aligns| {
+        let (from, to) = (rig.input(&bytes, aligns.0)?, rig.output(&vec![0; size], aligns.1)?);
+        rig.copy(from.at(0), to.at(0), size)?;
+        during(format_args!("offsets aligned to {aligns:?}"), to.expect(&bytes))?;
+        during("the source", from.expect(&bytes))
+    })
 }
 
 fn fill(rig: &Rig, count: usize) -> Checked {
-    [1, 2, 4, 8].into_iter().try_for_each(|width| {
+    let mut cases = [1, 2, 4, 8].into_iter().flat_map(|width| [(width, width), (width, ALIGNED)]);
+    cases.try_for_each(|(width, align)| {
         let pattern = &[1, 2, 3, 4, 5, 6, 7, 8][..width];
-        let array = rig.output(&vec![0; count * width], width)?;
+        let array = rig.output(&vec![0; count * width], align)?;
         rig.fill(array.at(0), pattern, count)?;
-        during(format_args!("a pattern of {width} bytes"), array.expect(&pattern.repeat(count)))
+        let case = format!("a pattern of {width} bytes, aligned to {align}");
+        during(case, array.expect(&pattern.repeat(count)))
     })
 }
 

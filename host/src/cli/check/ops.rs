@@ -8,7 +8,7 @@ use hotbay::{DataType, OpName};
 
 use super::number::{Number, compare};
 use super::report::{Checked, Reporter, during, ensure, skip};
-use super::rig::{Rig, each_device};
+use super::rig::{ALIGNED, Rig, each_device};
 use super::session::{Answer, Plugin, call};
 
 /// The types of the inputs and of the output.
@@ -39,6 +39,10 @@ pub trait Case: std::fmt::Display {
     fn operands(&self) -> [Vec<u8>; 3];
     /// What the output must be, and how many roundings lead to each element.
     fn reference(&self, operands: &[Vec<u8>; 3]) -> (Vec<Number>, usize);
+    /// The two inputs are equal, and are given as the same array.
+    fn has_one_input(&self) -> bool {
+        false
+    }
 }
 
 pub enum Descriptor {
@@ -133,19 +137,25 @@ impl Op {
     /// Runs a case, which must be refused if the device does not support it.
     pub fn try_case(&self, rig: &Rig, types: Types, case: &dyn Case) -> Checked {
         let operands = case.operands();
-        let (a, b) =
-            (rig.input(&operands[0], types.0.size())?, rig.input(&operands[1], types.0.size())?);
-        let out = rig.output(&operands[2], types.1.size())?;
-        let answer = submit(rig, self.code, case.descriptor([a.at(0), b.at(0), out.at(0)]).raw())?;
-        if !self.takes(rig, case) {
-            during("`supports` says no", answer.is(abi::STATUS_UNSUPPORTED))?;
-            return during("the output of a refused call", out.expect(&operands[2]));
-        }
-        answer.ok()?;
-        let (expected, steps) = case.reference(&operands);
-        compare(types, &out.read()?, &expected, steps)?;
-        ensure!(a.read()? == operands[0] && b.read()? == operands[1], "an input was changed");
-        Ok(())
+        let reference = self.takes(rig, case).then(|| case.reference(&operands));
+        let placed = |input_align, output_align| {
+            let a = rig.input(&operands[0], input_align)?;
+            let b = rig.input(&operands[1], input_align)?;
+            let out = rig.output(&operands[2], output_align)?;
+            let second = if case.has_one_input() { &a } else { &b };
+            let descriptor = case.descriptor([a.at(0), second.at(0), out.at(0)]);
+            let answer = submit(rig, self.code, descriptor.raw())?;
+            let Some((expected, steps)) = &reference else {
+                during("`supports` says no", answer.is(abi::STATUS_UNSUPPORTED))?;
+                return during("the output of a refused call", out.expect(&operands[2]));
+            };
+            answer.ok()?;
+            compare(types, &out.read()?, expected, *steps)?;
+            ensure!(a.read()? == operands[0] && b.read()? == operands[1], "an input was changed");
+            Ok(())
+        };
+        placed(types.0.size(), types.1.size())?;
+        during("with aligned arrays", placed(ALIGNED, ALIGNED))
     }
 
     fn check(&self, rig: &Rig, input: DataType) -> Checked {

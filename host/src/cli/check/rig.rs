@@ -9,6 +9,8 @@ use super::session::{Device, Plugin, Session, call, fetch};
 
 /// Guard bytes on each side of an array, before its misalignment.
 const GUARD: usize = 256;
+/// An alignment that any fast path is content with.
+pub const ALIGNED: usize = 256;
 /// Round an input: a NaN in every floating-point type, so that reading it spoils the result.
 pub const POISON: u8 = 0xff;
 /// Round an output. It differs from [`POISON`], so that copying past the end shows.
@@ -136,7 +138,8 @@ impl<'a> Rig<'a> {
         call!(self.session, self.table(), stream_wait_event, self.stream, event.handle).ok()
     }
 
-    /// An array to be read, of elements of `align` bytes, that is aligned to no more than that.
+    /// An array to be read, whose offset in its buffer is aligned to `align` bytes. Below
+    /// [`ALIGNED`], it is aligned to no more than that.
     pub fn input(&self, bytes: &[u8], align: usize) -> Checked<Array<'_>> {
         self.array(bytes, align, POISON)
     }

@@ -11,6 +11,8 @@ use crate::check::rig::POISON;
 
 /// Long enough to be split among threads or blocks. Only f32 gets it, to keep the suite quick.
 const LONG: usize = 300_007;
+/// At this length both inputs are one array, as in `x * x`.
+const TWINNED: usize = 33;
 const SPECIALS: [f64; 5] = [f64::NAN, f64::INFINITY, f64::NEG_INFINITY, 0.0, 1.0];
 
 #[derive(Clone, Copy, PartialEq)]
@@ -30,7 +32,7 @@ struct Elementwise {
 
 fn elementwise(formula: Formula, data_type: DataType) -> Vec<Box<dyn Case>> {
     let long = (data_type == DataType::F32).then_some(LONG);
-    let plain = [1, 7, 64, 67, 4099].into_iter().chain(long).map(|len| (len, false));
+    let plain = [1, 7, TWINNED, 64, 67, 4099].into_iter().chain(long).map(|len| (len, false));
     let special = data_type.is_float().then_some((SPECIALS.len().pow(2), true));
     let case =
         |(len, is_special)| Box::new(Elementwise { formula, data_type, len, is_special }) as _;
@@ -58,11 +60,16 @@ impl Elementwise {
 impl fmt::Display for Elementwise {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let with = if self.is_special { ", with NaN and infinities" } else { "" };
-        write!(f, "length {}{with}", self.len)
+        let one = if self.has_one_input() { ", one array as both inputs" } else { "" };
+        write!(f, "length {}{with}{one}", self.len)
     }
 }
 
 impl Case for Elementwise {
+    fn has_one_input(&self) -> bool {
+        self.len == TWINNED && self.formula != Formula::Axpy
+    }
+
     fn descriptor(&self, [a, b, out]: [abi::BufferRef; 3]) -> Descriptor {
         let (flags, data_type, len) = (0, self.data_type.code(), self.len as u64);
         if self.formula == Formula::Axpy {
@@ -79,7 +86,10 @@ impl Case for Elementwise {
             let each = SPECIALS.into_iter().flat_map(|value| [value; SPECIALS.len()]);
             (encode(data_type, each), encode(data_type, SPECIALS.repeat(SPECIALS.len())))
         } else {
-            (sample(data_type, len, 1), sample(data_type, len, 2))
+            (
+                sample(data_type, len, 1),
+                sample(data_type, len, if self.has_one_input() { 1 } else { 2 }),
+            )
         };
         let out = if self.formula == Formula::Axpy {
             b.clone()

@@ -138,7 +138,8 @@ impl Memory for Example {
 
     fn fill(&self, _: &mut (), to: Span<'_, Buffer>, pattern: &[u8], count: usize) -> Result<()> {
         with_bytes(to, pattern.len() * count, |to| {
-            to.chunks_mut(pattern.len()).for_each(|element| element.copy_from_slice(pattern));
+            to.chunks_mut(pattern.len())
+                .for_each(|element| element.copy_from_slice(pattern));
         });
         Ok(())
     }
@@ -176,6 +177,9 @@ impl Handover for Example {
 
     fn commit(&self, buffer: &mut Buffer, ownership: Ownership) {
         // This must not panic, even if an earlier call did while it held the lock.
-        buffer.get_mut().unwrap_or_else(|poisoned| poisoned.into_inner()).commit(ownership);
+        buffer
+            .get_mut()
+            .unwrap_or_else(|poisoned| poisoned.into_inner())
+            .commit(ownership);
     }
 }
