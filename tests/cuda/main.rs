@@ -6,6 +6,7 @@
 
 mod any_gpu;
 mod failing_devices;
+mod false_claims;
 mod ignored_settings;
 mod memory_pressure;
 mod missing_libraries;

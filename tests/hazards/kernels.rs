@@ -189,6 +189,8 @@ fn the_cache_is_private_used_and_not_believed_when_damaged() {
         fs::File::options().write(true).open(entry.unwrap().path()).unwrap().set_len(5000).unwrap();
     }
     assert_eq!(compiled(), 3.0);
+    fs::remove_dir_all(&cache).unwrap();
+    Ran::of(site.command(&DOUBLE).env("TMPDIR", "/proc/nothing")).exits(0);
     // Nor does a cache that cannot be had stand in the way.
     with_settings(json!({ "cache_dir": "x.npy/below-a-file" })).run(&DOUBLE).exits(0);
 }

@@ -27,17 +27,21 @@ impl Served {
     }
 
     fn request(&self, line: &str) -> (u16, String) {
-        let mut connection = TcpStream::connect(&self.address).unwrap();
-        connection.set_read_timeout(Some(PATIENCE)).unwrap();
-        connection.write_all(format!("{line} HTTP/1.1\r\nHost: test\r\n\r\n").as_bytes()).unwrap();
-        let mut response = String::new();
-        connection.read_to_string(&mut response).unwrap();
-        (response[9..12].parse().unwrap(), response.split_once("\r\n\r\n").unwrap().1.to_owned())
+        request(&self.address, line)
     }
 
     fn probes(&self) -> [u16; 2] {
         ["GET /healthz", "GET /readyz"].map(|line| self.request(line).0)
     }
+}
+
+fn request(address: &str, line: &str) -> (u16, String) {
+    let mut connection = TcpStream::connect(address).unwrap();
+    connection.set_read_timeout(Some(PATIENCE)).unwrap();
+    connection.write_all(format!("{line} HTTP/1.1\r\nHost: test\r\n\r\n").as_bytes()).unwrap();
+    let mut response = String::new();
+    connection.read_to_string(&mut response).unwrap();
+    (response[9..12].parse().unwrap(), response.split_once("\r\n\r\n").unwrap().1.to_owned())
 }
 
 /// The value of the one sample whose line starts with `start`.
@@ -198,6 +202,23 @@ fn a_subscriber_that_never_reads_blocks_nothing_and_learns_what_it_missed() {
         matches!(block_on(asleep.next_async()).unwrap().kind, EventKind::Missed { count, .. } if count >= missed)
     );
     assert_eq!(asleep.count(), 1024);
+}
+
+#[test]
+fn the_command_serves_and_stops_though_nobody_reads_its_output() {
+    let site = Site::new();
+    site.configure(json!({ "metrics_seconds": 0.001 }));
+    let mut command = site.command(&["run", "--json", "--listen", "127.0.0.1:0"]);
+    let mut child = command.stdout(std::process::Stdio::piped()).spawn().unwrap();
+    let mut output = std::io::BufReader::new(child.stdout.take().unwrap());
+    let first: Value =
+        serde_json::Deserializer::from_reader(&mut output).into_iter().next().unwrap().unwrap();
+    let metrics = || request(first["address"].as_str().unwrap(), "GET /metrics").1;
+    wait_until("the pipe is full", || sample(&metrics(), "hotbay_missed_events_total") > 0.0);
+    // SAFETY: the process is our child and has not been waited for.
+    assert_eq!(unsafe { libc::kill(child.id() as i32, libc::SIGTERM) }, 0);
+    wait_until("it has stopped", || child.try_wait().unwrap().is_some());
+    assert_eq!(child.wait().unwrap().code(), Some(0));
 }
 
 #[test]

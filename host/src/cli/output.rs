@@ -1,6 +1,8 @@
 //! All that the command prints: JSON for programs, and tables and short lines for people.
 
+use std::fs::File;
 use std::io::{self, IsTerminal, Write};
+use std::os::fd::{AsFd, AsRawFd};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::SystemTime;
@@ -10,9 +12,13 @@ use parking_lot::Mutex;
 use serde::Serialize;
 use serde_json::{Value, json};
 
+/// Raised when a signal asks the command to end.
+pub static INTERRUPTED: AtomicBool = AtomicBool::new(false);
+
 pub struct Output {
     pub json: bool,
-    sink: Mutex<Box<dyn Write + Send>>,
+    /// Absent if standard output was closed from the start.
+    sink: Mutex<Option<File>>,
     /// The first failure to write. Nothing more is written after it.
     broken: OnceLock<io::Error>,
     /// A whole JSON document has been written, so nothing may follow it.
@@ -47,10 +53,12 @@ impl Output {
     }
 
     pub fn raw(&self, bytes: &[u8]) {
-        let mut stdout = self.sink.lock();
-        if !self.is_closed()
-            && let Err(error) = stdout.write_all(bytes).and_then(|()| stdout.flush())
-        {
+        let Some(sink) = &mut *self.sink.lock() else { return };
+        // A pipe that is ready takes a piece of this size without blocking.
+        let mut pieces = bytes.chunks(4096).take_while(|_| !self.is_closed());
+        let written =
+            pieces.try_for_each(|piece| wait_for_reader(sink).and_then(|()| sink.write_all(piece)));
+        if let Err(error) = written {
             let _ = self.broken.set(error);
         }
     }
@@ -129,14 +137,27 @@ impl Output {
 }
 
 /// Takes standard output for the command alone. What a plugin prints goes to standard error.
-fn claim_stdout() -> Box<dyn Write + Send> {
-    #[cfg(unix)]
-    if let Ok(own) = std::os::fd::AsFd::as_fd(&io::stdout()).try_clone_to_owned() {
-        // SAFETY: this only changes what the standard descriptor refers to.
-        unsafe { libc::dup2(libc::STDERR_FILENO, libc::STDOUT_FILENO) };
-        return Box::new(std::fs::File::from(own));
+fn claim_stdout() -> Option<File> {
+    let own = io::stdout().as_fd().try_clone_to_owned().ok()?;
+    // SAFETY: this only changes what the standard descriptor refers to.
+    unsafe { libc::dup2(libc::STDERR_FILENO, libc::STDOUT_FILENO) };
+    Some(own.into())
+}
+
+/// A reader that has stopped reading must not keep the command from ending when it is told to.
+fn wait_for_reader(sink: &File) -> io::Result<()> {
+    const PATIENCE_MS: i32 = 2000;
+    let mut wanted = libc::pollfd { fd: sink.as_raw_fd(), events: libc::POLLOUT, revents: 0 };
+    loop {
+        let is_last_chance = INTERRUPTED.load(Relaxed);
+        // SAFETY: the pointer is to one local.
+        if unsafe { libc::poll(&mut wanted, 1, PATIENCE_MS) } > 0 {
+            return Ok(());
+        }
+        if is_last_chance {
+            return Err(io::ErrorKind::BrokenPipe.into());
+        }
     }
-    Box::new(io::stdout())
 }
 
 fn printable(text: &str) -> String {

@@ -4,14 +4,14 @@ mod exercise;
 mod listen;
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use hotbay::{Builder, Code, Error, Event, EventKind, Host, Result, Subscription};
 use serde_json::json;
 
 use crate::Outcome;
-use crate::output::Output;
+use crate::output::{INTERRUPTED, Output};
 use exercise::{Exercise, Summary};
 
 #[derive(clap::Args)]
@@ -43,11 +43,9 @@ fn parse_size(text: &str) -> Result<u64, String> {
     }
 }
 
-/// Raised by the first SIGINT or SIGTERM. The second ends the process at once.
-static INTERRUPTED: AtomicBool = AtomicBool::new(false);
-
 pub fn run(builder: Builder, args: &Args, out: &Output) -> Outcome {
     let handled = ctrlc::set_handler(|| {
+        // A second signal does not wait for the backends to stop.
         if INTERRUPTED.swap(true, Relaxed) {
             std::process::exit(130);
         }
@@ -68,9 +66,11 @@ pub fn run(builder: Builder, args: &Args, out: &Output) -> Outcome {
     }
 
     let outcome = follow(&host, &mut events, args, out);
+    let swaps = host.status().plugins.iter().map(|plugin| plugin.swaps).sum();
     drop(host);
     events.for_each(|event| print(&event, out));
-    Ok(outcome?.is_none_or(|summary| summary.report(out)))
+    let summary = outcome?.unwrap_or_default();
+    Ok(!args.exercise || summary.report(swaps, out))
 }
 
 /// Prints events until it is time to stop.
@@ -84,22 +84,18 @@ fn follow(
     while !INTERRUPTED.load(Relaxed) && !out.is_closed() {
         let Some(event) = events.next_timeout(Duration::from_millis(20)) else { continue };
         print(&event, out);
-        match event.kind {
-            EventKind::Swapped(_) => exercise.iter_mut().for_each(Exercise::count_swap),
-            EventKind::Ready { .. } => {
-                host.accelerators().initialize()?;
-                if args.once {
-                    check_devices(host, out)?;
-                }
-                if args.exercise {
-                    exercise =
-                        Some(Exercise::start(&host.accelerators().default()?, args.resident, out)?);
-                }
-                if args.once {
-                    break;
-                }
-            }
-            _ => {}
+        if !matches!(event.kind, EventKind::Ready { .. }) {
+            continue;
+        }
+        host.accelerators().initialize()?;
+        if args.once {
+            check_devices(host, out)?;
+        }
+        if args.exercise {
+            exercise = Some(Exercise::start(&host.accelerators().default()?, args.resident, out)?);
+        }
+        if args.once {
+            break;
         }
     }
     Ok(exercise.map(Exercise::finish))

@@ -1,4 +1,6 @@
-//! Destroys what the program has dropped, once no queued work uses it. A drop never waits.
+//! Destroys what the program has dropped, once no queued work uses it.
+//!
+//! Only the drop of a backend's last handle, after the host has gone, waits for that work.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;

@@ -29,14 +29,13 @@ pub struct Summary {
     calls: u64,
     failed: u64,
     wrong: u64,
-    swaps: u64,
     longest_call: Duration,
 }
 
 impl Summary {
     /// Prints it, and returns whether all was well.
-    pub fn report(&self, out: &Output) -> bool {
-        let Self { calls, failed, wrong, swaps, longest_call } = *self;
+    pub fn report(&self, swaps: u64, out: &Output) -> bool {
+        let Self { calls, failed, wrong, longest_call } = *self;
         let keys = json!({ "calls": calls, "failed": failed, "wrong": wrong, "swaps": swaps, "longest_call_seconds": longest_call.as_secs_f64() });
         out.event("summary", keys, &format!("{calls} calls, {failed} failed, {wrong} wrong, {swaps} swaps, the longest call {longest_call:.1?}"));
         failed == 0 && wrong == 0
@@ -76,7 +75,6 @@ impl Summary {
 pub struct Exercise {
     stop: Arc<AtomicBool>,
     threads: Vec<JoinHandle<Summary>>,
-    swaps: u64,
 }
 
 impl Exercise {
@@ -95,11 +93,7 @@ impl Exercise {
         let (device, bytes) = (accelerator.id(), (each * THREADS * size_of::<f32>()) as u64);
         let text = format!("{THREADS} threads on {device}, {} resident", size(bytes));
         out.event("exercising", json!({ "device": device, "resident_bytes": bytes }), &text);
-        Ok(Self { stop, threads, swaps: 0 })
-    }
-
-    pub fn count_swap(&mut self) {
-        self.swaps += 1;
+        Ok(Self { stop, threads })
     }
 
     pub fn finish(self) -> Summary {
@@ -108,11 +102,10 @@ impl Exercise {
         progress.show("checking the resident memory");
         let parts =
             self.threads.into_iter().map(|thread| thread.join().expect("a worker does not panic"));
-        parts.fold(Summary { swaps: self.swaps, ..Summary::default() }, |all, part| Summary {
+        parts.fold(Summary::default(), |all, part| Summary {
             calls: all.calls + part.calls,
             failed: all.failed + part.failed,
             wrong: all.wrong + part.wrong,
-            swaps: all.swaps,
             longest_call: all.longest_call.max(part.longest_call),
         })
     }

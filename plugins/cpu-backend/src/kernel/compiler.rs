@@ -116,7 +116,11 @@ impl Compiler {
             return Ok(library);
         }
 
-        let scratch = tempfile::Builder::new().prefix("hotbay-cc-").tempdir().map_err(io_error)?;
+        // A container's temporary folder is often read-only.
+        let beside_cache = self.cache.as_ref().map(|cache| cache.path(&key).with_file_name(""));
+        let scratch = tempfile::TempDir::with_prefix("hotbay-cc-")
+            .or_else(|error| beside_cache.map_or(Err(error), tempfile::tempdir_in))
+            .map_err(io_error)?;
         // A debugger needs the source to stay where it was compiled.
         let kept = self.cache.as_ref().filter(|_| self.debug).map(|cache| cache.path(&key));
         let c_file = kept.unwrap_or_else(|| scratch.path().join("source")).with_extension("c");
@@ -137,7 +141,7 @@ impl Compiler {
 
     fn run(&self, scratch: &Path, c_file: &Path, built: &Path) -> Result<()> {
         let mut command = Command::new(&self.program);
-        command.current_dir(scratch).stdin(Stdio::null());
+        command.current_dir(scratch).env("TMPDIR", scratch).stdin(Stdio::null());
         command.arg(c_file).arg("-o").arg(built).args(&self.flags);
         // Ctrl-C is for the program to handle; it must not look like an error in the kernel.
         #[cfg(unix)]

@@ -1,0 +1,15 @@
+//! The conformance suite, on the simulated driver.
+
+use hotbay_test_support::Ran;
+use serde_json::json;
+
+use crate::rig::Rig;
+
+#[test]
+fn the_plugin_does_all_that_it_claims() {
+    let rig = Rig::simulated(json!({}));
+    rig.configure(json!({}));
+    let mut check = rig.command("check --timeout 600");
+    let report = Ran::of(check.arg(rig.path("plugins/libhotbay_cuda.so"))).exits(0).json();
+    assert!(report["failed"] == 0 && report["passed"].as_u64() > Some(100), "{report:#}");
+}
