@@ -15,7 +15,8 @@ fn library(manifest: &[u8]) -> Vec<u8> {
     // Three section headers, of 64 bytes each, start at byte 64. The third has the names.
     put(40, &[64]);
     put(58, &[64, 0, 3, 0, 2]);
-    for (header, name, kind, start, len) in [(128, 1, 1, 272, manifest.len()), (192, 9, 3, 256, 16)] {
+    for (header, name, kind, start, len) in [(128, 1, 1, 272, manifest.len()), (192, 9, 3, 256, 16)]
+    {
         put(header, &[name, 0, 0, 0, kind]);
         put(header + 24, &u64::to_le_bytes(start));
         put(header + 32, &(len as u64).to_le_bytes());

@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 
 use hotbay::{Buffer, Code, KernelSource, MemoryKind, args};
-use hotbay_test_support::{Fixture, Site, Traffic, answer_of, stream_on, wait_until};
+use hotbay_test_support::{CPlugin, Fixture, Site, Traffic, answer_of, stream_on, wait_until};
 use serde_json::json;
 
 use crate::{Rig, assert_mentions, code, compile};
@@ -67,11 +67,22 @@ fn a_fault_at_any_step_changes_nothing() {
         ),
         (new(), "backend-fault", "describe"),
     ];
-    for (build, expected, words) in cases {
+    let in_c = || CPlugin::new(2).manifest("id", json!("fix"));
+    let before_it_runs = [
+        (in_c().define("CONSTRUCTOR", "abort()").bytes(), "probe-crashed", "while loading"),
+        (
+            in_c().define("ANSWER", "sibling_answer()").bytes(),
+            "missing-dependency",
+            "sibling_answer",
+        ),
+        (in_c().define("EXTRA_TABLE_BYTES", "8").bytes(), "abi-mismatch", "hotbay.device/1"),
+    ];
+    let cases = cases.into_iter().map(|(build, expected, words)| (build.bytes(), expected, words));
+    for (build, expected, words) in before_it_runs.into_iter().chain(cases) {
         if words == "describe" {
             File::create(rig.site.path("mute")).unwrap();
         }
-        rig.deploy(&build);
+        rig.site.install("libfix.so", &build);
         let failed = rig.events.expect("swap-failed");
         assert_eq!(code(&failed), expected, "{failed}");
         assert_mentions(&failed, words);
