@@ -13,6 +13,8 @@ const WARM_UP: u64 = 60;
 #[derive(Debug)]
 struct Held {
     resident_kib: u64,
+    /// The part of it that is allocated and not freed.
+    heap_kib: usize,
     threads: usize,
     descriptors: usize,
     mappings: usize,
@@ -26,6 +28,8 @@ fn held() -> Held {
     let maps = fs::read_to_string("/proc/self/maps").unwrap();
     Held {
         resident_kib: resident.trim().trim_end_matches(" kB").parse().unwrap(),
+        // SAFETY: `mallinfo2` has no precondition.
+        heap_kib: unsafe { libc::mallinfo2() }.uordblks / 1024,
         threads: fs::read_dir("/proc/self/task").unwrap().count(),
         descriptors: fs::read_dir("/proc/self/fd").unwrap().count(),
         mappings: maps.lines().filter(|line| line.contains('/')).count(),
@@ -83,6 +87,8 @@ fn swaps_under_traffic_fail_no_call_and_leak_nothing() {
     );
     assert_eq!((status.metrics.errors, status.failed_swaps, status.retained), (0, 0, 0));
     assert!(after.resident_kib < before.resident_kib + 16 * 1024);
+    // A leak that would pass that bound in 10,000 swaps must show in a short run too.
+    assert!(after.heap_kib < before.heap_kib + 256 + swaps as usize / 2);
     assert!(after.descriptors <= before.descriptors);
     assert!(after.mappings <= before.mappings);
     // glibc keeps up to 8 heaps for each processor and 40 MiB of stacks, each as two mappings.

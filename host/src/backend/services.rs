@@ -25,9 +25,14 @@ impl Services {
         abi::Host { context: Arc::as_ptr(self).cast_mut().cast(), query }
     }
 
-    /// Waits for callbacks that are running, and drops those still to come. Returns false, having
-    /// done nothing, if one keeps running.
+    /// Runs this thread's callback, waits for others that are running, and drops those still to
+    /// come. Returns false if one keeps running. The file's code must be called no more.
     pub(super) fn forget_threads(&self) -> bool {
+        let own = EXITS.try_with(|exits| {
+            let is_ours = |exit: &mut (Arc<Self>, _)| std::ptr::eq(&*exit.0, self);
+            Exits(exits.borrow_mut().0.extract_if(.., is_ours).collect())
+        });
+        drop(own);
         let mapped = self.mapped.try_write_for(std::time::Duration::from_secs(5));
         mapped.map(|mut mapped| *mapped = false).is_some()
     }

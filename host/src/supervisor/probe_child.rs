@@ -1,8 +1,8 @@
 //! The child's side of a probe.
 
-use std::io;
-use std::sync::Arc;
+use std::io::{self, Read};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, mpsc};
 
 use crate::backend::{Image, Instance, ProbeCommand, ProbeRequest, Trial};
 use crate::compute::check_known_answers;
@@ -19,11 +19,7 @@ pub fn probe_hook() {
     match ProbeRequest::receive() {
         None => IS_HOOKED.store(true, Relaxed),
         Some(request) => {
-            // The input ends when the host does, even if it was killed.
-            std::thread::spawn(|| {
-                let _ = io::copy(&mut io::stdin(), &mut io::sink());
-                exit(1)
-            });
+            end_with_the_host();
             let reported = request.and_then(|request| {
                 request.report(&match try_out(&request) {
                     Ok(()) => Trial::Passed,
@@ -36,6 +32,19 @@ pub fn probe_hook() {
             exit(reported.inspect_err(|error| eprintln!("{error}")).is_err().into())
         }
     }
+}
+
+/// The input ends when the host does, even if it was killed.
+fn end_with_the_host() {
+    let (started, is_started) = mpsc::channel::<()>();
+    std::thread::spawn(move || {
+        let mut input = io::stdin().lock();
+        drop(started);
+        let _ = input.read_exact(&mut [0]);
+        exit(1)
+    });
+    // Starting a thread can need the loader's lock, which a constructor that hangs will hold.
+    let _ = is_started.recv();
 }
 
 /// This program, if it calls [`probe_hook`].

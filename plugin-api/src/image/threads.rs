@@ -8,8 +8,9 @@
 //!
 //! A plugin's allocator may itself use thread keys, so nothing here uses Rust's.
 
-use std::cell::Cell;
+use std::cell::{Cell, UnsafeCell};
 use std::ffi::{CStr, c_int, c_void};
+use std::mem::MaybeUninit;
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize, Ordering::SeqCst};
 
@@ -29,6 +30,9 @@ struct Key {
     destructor: AtomicPtr<c_void>,
 }
 
+/// A thread's first destructors need no allocation, which unmapping the file would leak.
+const INLINE_DESTRUCTORS: usize = 32;
+
 struct Registered {
     destructor: Destructor,
     object: *mut c_void,
@@ -38,7 +42,10 @@ struct Registered {
 /// One thread's share. It needs no destructor itself.
 struct Local {
     values: [Cell<(usize, *mut c_void)>; KEY_COUNT],
+    /// A stack, whose lowest nodes are those of `inline`.
     destructors: Cell<*mut Registered>,
+    depth: Cell<usize>,
+    inline: [UnsafeCell<MaybeUninit<Registered>>; INLINE_DESTRUCTORS],
     exit_registered: Cell<bool>,
     /// The plugin started this thread, and it is counted in `THREADS`.
     own: Cell<bool>,
@@ -57,6 +64,8 @@ thread_local! {
         Local {
             values: [const { Cell::new((0, null_mut())) }; KEY_COUNT],
             destructors: Cell::new(null_mut()),
+            depth: Cell::new(0),
+            inline: [const { UnsafeCell::new(MaybeUninit::uninit()) }; INLINE_DESTRUCTORS],
             exit_registered: Cell::new(false),
             own: Cell::new(false),
         }
@@ -115,7 +124,9 @@ unsafe extern "C" fn run_exit() {
                 unsafe {
                     let Registered { destructor, object, next } = node.read();
                     local.destructors.set(next);
-                    libc::free(node.cast());
+                    if local.depth.replace(local.depth.get() - 1) > INLINE_DESTRUCTORS {
+                        libc::free(node.cast());
+                    }
                     destructor(object);
                 }
             }
@@ -147,18 +158,22 @@ pub unsafe extern "C" fn on_thread_exit(
     object: *mut c_void,
     _image: *mut c_void,
 ) -> c_int {
-    // SAFETY: `malloc` has no precondition.
-    let node = unsafe { libc::malloc(size_of::<Registered>()) }.cast::<Registered>();
-    if node.is_null() {
-        return -1;
-    }
     LOCAL.with(|local| {
-        // SAFETY: the node was just allocated with this size.
+        let node = match local.inline.get(local.depth.get()) {
+            Some(free) => free.get().cast::<Registered>(),
+            // SAFETY: `malloc` has no precondition.
+            None => unsafe { libc::malloc(size_of::<Registered>()) }.cast(),
+        };
+        if node.is_null() {
+            return -1;
+        }
+        // SAFETY: the node has this size, and is not on the stack.
         unsafe { node.write(Registered { destructor, object, next: local.destructors.get() }) };
         local.destructors.set(node);
+        local.depth.set(local.depth.get() + 1);
         register_exit(local);
-    });
-    0
+        0
+    })
 }
 
 /// Stands in for `pthread_create`, and counts the thread.

@@ -1,7 +1,7 @@
 //! Compares what should run with what runs, and acts on the difference.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use hotbay_plugin_api::SwapMode;
 
@@ -297,14 +297,17 @@ impl Keeper {
         let in_use = in_use.map(|device| device.facts().stable_id.clone()).collect();
         let listed = next.step(Step::Start, "", |next| next.start_and_check(in_use, &budget))?;
 
-        self.bay.reap(true);
         let (bay, mut prepared) = (self.bay.clone(), Prepared::new(&next.instance(), listed));
         let prepared = budget.run("rebuilding kernels and streams", move |_| {
+            bay.reap(true);
             prepared.catch_up(&bay).map(|()| prepared)
         });
-        let drain = Budget { limit: settings.drain_seconds.get(), ..budget };
-        prepared
-            .and_then(|prepared| prepared.take_over(&self.bay, &drain))
+        let (bay, drain) =
+            (self.bay.clone(), Budget { limit: settings.drain_seconds.get(), ..budget });
+        // It keeps its own deadline. A thread that ends leaks none of the plugins' thread-locals.
+        let take_over = move |_: &_| prepared?.take_over(&bay, &drain);
+        Budget::new(Duration::MAX)
+            .run("swapping", take_over)
             .map(Some)
             .map_err(|error| error.about(subject))
     }
