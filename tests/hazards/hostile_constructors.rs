@@ -102,6 +102,11 @@ fn a_hung_probe_ends_with_its_host() {
         running.stop(signal);
         wait_until("the child has ended", || has_ended(&runs(&site)[index]));
     }
+    let mut check =
+        site.command(&["check", "plugins/libx.so", "--only", "lifecycle"]).spawn().unwrap();
+    wait_until("the check hangs", || runs(&site).len() > 2);
+    check.kill().and_then(|()| check.wait()).unwrap();
+    wait_until("its child has ended", || has_ended(&runs(&site)[2]));
 }
 
 #[test]
