@@ -48,6 +48,7 @@ fn swaps_under_traffic_fail_no_call_and_leak_nothing() {
     let builds = [1, 2].map(|answer| Fixture::new(answer).bytes());
     site.install("libfix.so", &builds[0]);
     let host = site.builder().start().unwrap();
+    host.accelerators().initialize().unwrap();
     let stream = stream_on(&host, "fix:0");
     let mut events = host.subscribe();
 
@@ -62,10 +63,7 @@ fn swaps_under_traffic_fail_no_call_and_leak_nothing() {
                     event.kind,
                     EventKind::State { .. } | EventKind::Swapped(_) | EventKind::Metrics { .. }
                 );
-                assert!(
-                    is_routine || event.kind.name() == "fallback" || event.kind.name() == "ready",
-                    "{event:?}"
-                );
+                assert!(is_routine, "{event:?}");
             }
         }
         let rounds = traffic.finish();

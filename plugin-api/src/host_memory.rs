@@ -129,16 +129,10 @@ mod system {
     pub(super) fn allocate(source: Source, size: usize) -> *mut u8 {
         const CACHE_LINE: usize = 64;
         match source {
-            // SAFETY: the alignment is valid, and only a block that was allocated is written.
-            Source::Heap => unsafe {
-                // Whole cache lines, so that two threads' small buffers never share one.
-                let (mut start, size) = (null_mut(), size.next_multiple_of(CACHE_LINE));
-                if libc::posix_memalign(&mut start, CACHE_LINE, size) != 0 {
-                    return null_mut();
-                }
-                start.cast::<u8>().write_bytes(0, size);
-                start.cast()
-            },
+            // The padding keeps two threads' small buffers off one cache line. Aligning them to
+            // one would fragment the heap: glibc's `posix_memalign` cannot reuse what it freed.
+            // SAFETY: `calloc` has no precondition.
+            Source::Heap => unsafe { libc::calloc(size + CACHE_LINE, 1) }.cast(),
             // SAFETY: a new anonymous mapping disturbs nothing, and the advice covers only it.
             Source::Pages => unsafe {
                 let access = libc::PROT_READ | libc::PROT_WRITE;
