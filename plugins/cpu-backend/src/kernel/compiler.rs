@@ -1,5 +1,9 @@
 //! Runs the system's C compiler, and keeps what it makes.
 
+#[cfg_attr(unix, path = "compiler/unix.rs")]
+#[cfg_attr(windows, path = "compiler/windows.rs")]
+mod system;
+
 use std::env::consts::{DLL_SUFFIX, EXE_SUFFIX};
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -16,8 +20,17 @@ use crate::device::Simd;
 const INSTALL_HELP: &str =
     "install gcc or clang with the C library's development files, or set the backend's `compiler`";
 
-/// Finds the compiler that the config names.
+/// Finds the compiler that the config names. The default, `cc`, stands for GCC or Clang where
+/// nothing has that name, as is usual on Windows.
 pub(crate) fn locate(name: &Path) -> Result<PathBuf> {
+    let others: &[&str] = if name == Path::new("cc") { &["gcc", "clang"] } else { &[] };
+    std::iter::once(name)
+        .chain(others.iter().map(Path::new))
+        .find_map(on_path)
+        .ok_or_else(|| no_compiler(format!("the C compiler `{}` was not found", name.display())))
+}
+
+fn on_path(name: &Path) -> Option<PathBuf> {
     let path = std::env::var_os("PATH").unwrap_or_default();
     // An absolute name replaces the folder that it is joined to. A relative folder is never used.
     let folders = std::env::split_paths(&path).chain([PathBuf::new()]);
@@ -26,9 +39,7 @@ pub(crate) fn locate(name: &Path) -> Result<PathBuf> {
         with_suffix.push(EXE_SUFFIX);
         [with_suffix.into(), folder.join(name)]
     });
-    places
-        .find(|place: &PathBuf| place.is_absolute() && place.is_file())
-        .ok_or_else(|| no_compiler(format!("the C compiler `{}` was not found", name.display())))
+    places.find(|place: &PathBuf| place.is_absolute() && place.is_file())
 }
 
 fn no_compiler(reason: String) -> Error {
@@ -75,7 +86,11 @@ impl Compiler {
             .inspect_err(|error| tracing::warn!("kernels will not be cached: {error}"));
         let compiler = Self {
             stamp: format!("{} {:?}", program.display(), stamp.ok()),
-            flags: flags(simd, config.debug_kernels, vector_math.is_some()),
+            flags: [
+                flags(simd, config.debug_kernels),
+                system::flags(&program, vector_math.is_some()),
+            ]
+            .concat(),
             program,
             math,
             debug: config.debug_kernels,
@@ -144,8 +159,7 @@ impl Compiler {
         command.current_dir(scratch).env("TMPDIR", scratch).stdin(Stdio::null());
         command.arg(c_file).arg("-o").arg(built).args(&self.flags);
         // Ctrl-C is for the program to handle; it must not look like an error in the kernel.
-        #[cfg(unix)]
-        std::os::unix::process::CommandExt::process_group(&mut command, 0);
+        system::shield(&mut command);
         let output = command.output().map_err(io_error)?;
         if output.status.success() {
             return Ok(());
@@ -160,8 +174,8 @@ impl Compiler {
 }
 
 /// No `-ffast-math`: NaN, infinities and the order of sums keep their meaning.
-fn flags(simd: Simd, debug: bool, vector_math: bool) -> Vec<&'static str> {
-    let always = "-std=gnu11 -shared -fPIC -pipe -fwrapv -fno-math-errno -fno-trapping-math \
+fn flags(simd: Simd, debug: bool) -> Vec<&'static str> {
+    let always = "-std=gnu11 -shared -pipe -fwrapv -fno-math-errno -fno-trapping-math \
                   -Werror=implicit-function-declaration -Werror=int-conversion";
     let level = match simd {
         _ if debug => "-O0 -g",
@@ -171,13 +185,12 @@ fn flags(simd: Simd, debug: bool, vector_math: bool) -> Vec<&'static str> {
             "-O3 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mprefer-vector-width=512"
         }
     };
-    let libraries = if vector_math { "-lmvec -lm" } else { "-lm" };
-    [always, level, libraries].into_iter().flat_map(str::split_whitespace).collect()
+    [always, level].into_iter().flat_map(str::split_whitespace).collect()
 }
 
 fn open(path: &Path) -> Result<Library> {
     // SAFETY: the file is whole and was built from our own text, which has no constructor.
-    unsafe { Library::new(path) }.map_err(|error| {
+    unsafe { Library::new(system::loadable(path)) }.map_err(|error| {
         Error::unavailable(format!("the compiled kernel cannot be loaded: {error}"))
             .with_help("set the backend's `cache_dir` to a folder that allows execution")
     })
@@ -185,5 +198,5 @@ fn open(path: &Path) -> Result<Library> {
 
 fn io_error(error: std::io::Error) -> Error {
     Error::unavailable(format!("the C compiler could not be run: {error}"))
-        .with_help("check that TMPDIR is writable and has room")
+        .with_help("check that the temporary folder is writable and has room")
 }

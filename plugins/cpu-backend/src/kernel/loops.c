@@ -1,6 +1,11 @@
 /* The loops around a portable body. HB_UNPACK declares the arguments from the array `slots`.
    Compilers honour `restrict` on parameters alone, so each loop is a function of its own. */
 #define HB_LOOP static __attribute__((noinline))
+#ifdef _WIN32
+#define HB_ENTRY __declspec(dllexport)
+#else
+#define HB_ENTRY
+#endif
 
 #ifndef HB_IDENTITY
 
@@ -14,7 +19,7 @@ HB_LOOP void hb_span(HB_PARAMS, i64 hb_cols, i64 hb_start, i64 hb_end) {
     }
 }
 
-void hb_map(const u64 *slots, i64 cols, i64 start, i64 end) {
+HB_ENTRY void hb_map(const u64 *slots, i64 cols, i64 start, i64 end) {
     HB_UNPACK
     hb_span(HB_ARGS, cols, start, end);
 }
@@ -58,14 +63,14 @@ HB_LOOP hb_acc hb_gather(const u64 *parts, i64 count) {
     return hb_combine(hb_gather(parts, count / 2), hb_gather(parts + count / 2, count - count / 2));
 }
 
-u64 hb_part(const u64 *slots, i64 row, i64 cols, i64 start, i64 end) {
+HB_ENTRY u64 hb_part(const u64 *slots, i64 row, i64 cols, i64 start, i64 end) {
     HB_UNPACK
     hb_partial part = {0};
     part.value = hb_halve(HB_ARGS, row, row * cols, start, end - start);
     return part.bits;
 }
 
-void hb_finish(const u64 *slots, i64 row, const u64 *parts, i64 count) {
+HB_ENTRY void hb_finish(const u64 *slots, i64 row, const u64 *parts, i64 count) {
     HB_UNPACK
     hb_store(HB_ARGS, row, hb_gather(parts, count));
 }
