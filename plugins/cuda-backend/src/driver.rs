@@ -2,6 +2,8 @@
 
 mod forwarders;
 mod status;
+#[cfg(windows)]
+mod unreached;
 
 use std::ffi::c_void;
 use std::fmt;

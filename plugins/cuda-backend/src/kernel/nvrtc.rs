@@ -80,7 +80,8 @@ pub(super) fn no_compiler(reason: &str, driver: Version) -> Error {
         .with_code("no-compiler")
         .with_help(format!(
             "install the toolkit for CUDA {major}, or run `pip install '{wheel}=={major}.*'` and \
-             set `nvrtc_library` to its libnvrtc.so.{major}",
+             set `nvrtc_library` to its {file}",
+            file = library::file_name("nvrtc", driver.major),
             major = driver.major
         ))
 }
