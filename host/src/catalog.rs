@@ -3,6 +3,7 @@
 mod admit;
 mod binary;
 mod elf;
+mod pe;
 mod plugin;
 mod scan;
 mod siblings;

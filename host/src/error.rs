@@ -155,6 +155,10 @@ impl Error {
     }
 
     pub(crate) fn unreadable(path: &Path, cause: &std::io::Error) -> Self {
+        if is_busy(cause) {
+            let message = format!("{} is held open by another program", path.display());
+            return Self::new(Code::UNREADABLE, message, "let the copy finish");
+        }
         let message = format!("{} cannot be read: {cause}", path.display());
         Self::new(Code::UNREADABLE, message, "check the path and its permissions")
     }
@@ -227,3 +231,10 @@ impl fmt::Debug for Error {
 }
 
 impl std::error::Error for Error {}
+
+/// Whether another program has the file open and shares it with nobody, as during a copy.
+pub(crate) fn is_busy(error: &std::io::Error) -> bool {
+    const SHARING_VIOLATION: i32 = 32;
+    const LOCK_VIOLATION: i32 = 33;
+    cfg!(windows) && matches!(error.raw_os_error(), Some(SHARING_VIOLATION | LOCK_VIOLATION))
+}

@@ -1,9 +1,15 @@
 //! Opening a path that may turn out to be anything, and telling when its file has changed.
 
-use std::fs::{File, Metadata, OpenOptions};
+#[cfg_attr(unix, path = "file/unix.rs")]
+#[cfg_attr(windows, path = "file/windows.rs")]
+mod system;
+
+use std::fs::{File, Metadata};
 use std::io;
 use std::path::Path;
 use std::time::{Duration, SystemTime};
+
+use crate::error::{Code, Error, Result};
 
 /// Opens a regular file for reading. A FIFO, a device or a folder is an error, and never blocks.
 pub(crate) fn open_regular(path: &Path) -> io::Result<File> {
@@ -14,19 +20,26 @@ pub(crate) fn open_regular(path: &Path) -> io::Result<File> {
     };
     // Merely opening a device can have an effect, so look first; then again, at what was opened.
     regular(path.metadata()?)?;
-    let mut options = OpenOptions::new();
-    #[cfg(unix)]
-    std::os::unix::fs::OpenOptionsExt::custom_flags(&mut options, libc::O_NONBLOCK);
-    let file = options.read(true).open(path)?;
+    let file = system::open(path)?;
     regular(file.metadata()?)?;
     Ok(file)
+}
+
+/// Fails if every user may write to `path`, which the error calls `what`.
+pub(crate) fn check_not_world_writable(path: &Path, what: impl std::fmt::Display) -> Result<()> {
+    if !system::is_world_writable(path) {
+        return Ok(());
+    }
+    let command = system::command_to_protect(path);
+    let help = format!("run `{command}`, or set `allow_world_writable` in the config");
+    Err(Error::new(Code::WORLD_WRITABLE, format!("every user may write to {what}"), help))
 }
 
 /// Changes whenever a file's bytes may have. It includes the change time, which no tool can
 /// set back as it can the modification time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Stamp {
-    /// The device and the inode, where the system has them.
+    /// The device and the file's number on it, where the system has them.
     pub(crate) identity: Option<(u64, u64)>,
     pub(crate) len: u64,
     pub(crate) modified: Option<SystemTime>,
@@ -34,19 +47,9 @@ pub(crate) struct Stamp {
 }
 
 impl Stamp {
-    pub(crate) fn of(metadata: &Metadata) -> Self {
-        #[cfg(unix)]
-        let (identity, changed) = {
-            use std::os::unix::fs::MetadataExt;
-            let since_epoch =
-                Duration::new(metadata.ctime().max(0) as u64, metadata.ctime_nsec() as u32);
-            (
-                Some((metadata.dev(), metadata.ino())),
-                SystemTime::UNIX_EPOCH.checked_add(since_epoch),
-            )
-        };
-        #[cfg(not(unix))]
-        let (identity, changed) = (None, metadata.modified().ok());
+    /// `metadata` must be that of `path`.
+    pub(crate) fn of(path: &Path, metadata: &Metadata) -> Self {
+        let (identity, changed) = system::identity_and_change(path, metadata);
         Self { identity, len: metadata.len(), modified: metadata.modified().ok(), changed }
     }
 

@@ -29,6 +29,7 @@ mod state;
 
 mod error;
 
+mod child;
 mod file;
 mod process;
 mod task;

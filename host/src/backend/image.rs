@@ -1,5 +1,9 @@
 //! A plugin's code in the process: mapping it, and unmapping it when that is safe.
 
+#[cfg_attr(unix, path = "image/unix.rs")]
+#[cfg_attr(windows, path = "image/windows.rs")]
+mod system;
+
 use std::mem::ManuallyDrop;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -46,12 +50,8 @@ impl Image {
 
     /// `path` must be a private copy that was admitted: opening it runs its code.
     pub(crate) fn open(id: &str, path: &Path, siblings: &[Sibling]) -> Result<Self> {
-        // Opened where they really are, siblings find their own neighbours for as long as they live.
-        siblings.iter().for_each(|sibling| system::keep_for_good(&sibling.path));
         // SAFETY: the operator trusts the files in the plugin directories, and this one is whole.
-        let library = unsafe { system::open(path) }.map_err(|error| load_error(&error, path))?;
-        system::keep_dependencies(path);
-        let library = ManuallyDrop::new(library);
+        let library = ManuallyDrop::new(unsafe { system::open(path, siblings) }?);
         // SAFETY: a plugin's entry point has this signature and keeps the ABI's contract. The
         // library is closed only by `close`, which takes the tables with it.
         let tables = unsafe {
@@ -68,6 +68,9 @@ impl Image {
     /// Unmaps the code, or says why it stays. No instance of it may be left.
     pub(super) fn close(&mut self) -> Result<(), String> {
         if let Some((library, path)) = self.file.take() {
+            if let Some(reason) = system::ALWAYS_RETAINED {
+                return Err(reason.to_owned());
+            }
             let mut answer = Ok(false);
             let _ = Budget::new(THREADS_GRACE).poll("", || {
                 // SAFETY: the code is mapped, and its instances are destroyed.
@@ -94,70 +97,5 @@ impl Image {
         // SAFETY: the code that could use the context is gone, and an image is closed once.
         unsafe { ManuallyDrop::drop(&mut self.services) };
         Ok(())
-    }
-}
-
-fn load_error(error: &libloading::Error, copy: &Path) -> Error {
-    let text = error.to_string().replace(&format!("{}: ", copy.display()), "");
-    let help = "put it beside the plugin, or add its folder to LD_LIBRARY_PATH";
-    if let Some((library, _)) = text.split_once(": cannot open shared object file") {
-        Error::new(
-            Code::MISSING_DEPENDENCY,
-            format!("it needs {library}, which was not found"),
-            help,
-        )
-    } else if text.contains("undefined symbol") || text.contains("version `") {
-        let text = text.split(" (required by").next().unwrap_or_default();
-        let message = format!("it needs another version of a library: {text}");
-        Error::new(
-            Code::MISSING_DEPENDENCY,
-            message,
-            "install the version that the plugin was built for",
-        )
-    } else if text.contains("failed to map segment") {
-        Error::new(
-            Code::STAGING_FAILED,
-            text,
-            "set `staging_dir` to a folder that allows execution",
-        )
-    } else {
-        let help = "check the plugin and the libraries that it needs with `ldd`";
-        Error::new(Code::MISSING_DEPENDENCY, format!("it cannot be loaded: {text}"), help)
-    }
-}
-
-#[cfg(unix)]
-mod system {
-    use std::ffi::OsStr;
-    use std::path::Path;
-
-    use libloading::os::unix::Library;
-
-    /// Binding everything now turns a missing function into an error instead of a later crash.
-    pub(super) unsafe fn open(path: &Path) -> Result<libloading::Library, libloading::Error> {
-        // SAFETY: the caller's promise.
-        unsafe { Library::open(Some(path), libc::RTLD_NOW | libc::RTLD_LOCAL) }.map(Into::into)
-    }
-
-    /// A failure is left for the plugin's own load to report.
-    pub(super) fn keep_for_good(library: &Path) {
-        // SAFETY: the plugin needs this library, so loading the plugin would run it anyway.
-        drop(unsafe { Library::open(Some(library), libc::RTLD_LAZY | libc::RTLD_NODELETE) });
-    }
-
-    fn find_loaded(name: &OsStr, flags: i32) -> bool {
-        // SAFETY: with RTLD_NOLOAD nothing is loaded, so no code runs.
-        unsafe { Library::open(Some(name), libc::RTLD_LAZY | libc::RTLD_NOLOAD | flags) }.is_ok()
-    }
-
-    /// A vendor's library has threads and callbacks that nobody can count, so it must stay.
-    pub(super) fn keep_dependencies(plugin: &Path) {
-        for name in crate::catalog::needed_libraries(plugin) {
-            find_loaded(name.as_ref(), libc::RTLD_NODELETE);
-        }
-    }
-
-    pub(super) fn is_loaded(path: &Path) -> bool {
-        find_loaded(path.as_os_str(), 0)
     }
 }

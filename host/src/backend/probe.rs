@@ -50,6 +50,8 @@ pub(crate) enum Trial {
     Unloading,
     Passed,
     WrongAnswer(String),
+    /// It crashed, and the system's loader caught that.
+    Crashed(String),
     /// It reported an error, which the host will meet for itself.
     Declined,
 }
@@ -131,6 +133,11 @@ impl ProbeCommand {
                 message,
                 "use another build, and tell its author",
             )),
+            (Some(Trial::Crashed(message)), _) => Err(Error::new(
+                Code::PROBE_CRASHED,
+                message,
+                "use another build, and tell its author",
+            )),
             // A driver that hangs may come round, but a constructor that does will do so again.
             (Some(Trial::Loading), Err(error)) if *error.code() == Code::TIMEOUT => {
                 Err(error.of_kind(hotbay_plugin_api::ErrorKind::Invalid))
@@ -168,6 +175,11 @@ impl ProbeCommand {
         // Ctrl-C is for the host to handle; it must not look like a crash of the plugin.
         #[cfg(unix)]
         std::os::unix::process::CommandExt::process_group(&mut command, 0);
+        #[cfg(windows)]
+        std::os::windows::process::CommandExt::creation_flags(
+            &mut command,
+            windows_sys::Win32::System::Threading::CREATE_NEW_PROCESS_GROUP,
+        );
         let mut child = command.spawn()?;
         // A child that does not read has left no progress, which is reported as that.
         let _ = child.stdin.as_mut().map(|input| input.write_all(line.as_bytes()));

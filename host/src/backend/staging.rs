@@ -1,6 +1,10 @@
 //! Private copies of plugin files. Only a copy is ever loaded: writing over a mapped file crashes
 //! the process, and a file that others can change cannot be trusted to be the one that was hashed.
 
+#[cfg_attr(unix, path = "staging/unix.rs")]
+#[cfg_attr(windows, path = "staging/windows.rs")]
+mod system;
+
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::path::{Component, Path, PathBuf};
@@ -28,8 +32,7 @@ struct Folder(PathBuf, Process);
 impl Folder {
     fn new(parent: &Path, prefix: &str) -> io::Result<Self> {
         let mut builder = tempfile::Builder::new();
-        #[cfg(unix)]
-        builder.permissions(std::os::unix::fs::PermissionsExt::from_mode(0o700));
+        system::make_private(&mut builder);
         // The loader knows a library by its path, so no name may come twice.
         let folder = builder.prefix(prefix).rand_bytes(12).tempdir_in(parent)?;
         Ok(Self(folder.keep(), Process::current()))
@@ -51,7 +54,7 @@ struct Root {
     _lock: File,
 }
 
-/// A copy of one plugin, with links to the libraries that it expects beside it.
+/// A copy of one plugin, with the libraries that it expects beside it.
 pub(crate) struct Staged {
     file: PathBuf,
     folder: Folder,
@@ -114,7 +117,7 @@ impl Staging {
             return Ok(root);
         }
         fs::create_dir_all(place)?;
-        check_executable(place)?;
+        system::check_executable(place)?;
         clear_stale(place);
         // Another host may take the folder for stale in the moment before it is locked.
         for _ in 0..8 {
@@ -144,7 +147,8 @@ fn places(settings: &Settings) -> Vec<PathBuf> {
 
 /// Locks a root, unless a living host has it.
 fn lock(root: &Path) -> io::Result<Option<File>> {
-    let file = File::options().create(true).append(true).open(root.join("lock"))?;
+    // Windows locks no file that is open only for appending.
+    let file = File::options().create(true).read(true).append(true).open(root.join("lock"))?;
     match file.try_lock() {
         Ok(()) => Ok(Some(file)),
         Err(fs::TryLockError::WouldBlock) => Ok(None),
@@ -156,10 +160,13 @@ fn lock(root: &Path) -> io::Result<Option<File>> {
 fn clear_stale(place: &Path) {
     let entries = fs::read_dir(place).into_iter().flatten().flatten();
     for entry in entries.filter(|entry| entry.file_name().to_string_lossy().starts_with(PREFIX)) {
-        if entry.metadata().is_ok_and(|metadata| metadata.is_dir() && is_ours(&metadata))
-            && let Ok(Some(_held)) = lock(&entry.path())
+        if entry.metadata().is_ok_and(|metadata| metadata.is_dir() && system::is_ours(&metadata))
+            && let Ok(Some(held)) = lock(&entry.path())
         {
             let _ = fs::remove_dir_all(entry.path());
+            // On Windows the lock's file, and so its folder, may stay until it is closed.
+            drop(held);
+            let _ = fs::remove_dir(entry.path());
         }
     }
 }
@@ -179,26 +186,8 @@ fn copy(root: Arc<Root>, source: File, name: &Path, siblings: &[Sibling]) -> io:
         let link = dir.join(&sibling.relative);
         fs::create_dir_all(link.parent().unwrap_or(&dir))?;
         if !link.exists() {
-            std::os::unix::fs::symlink(&sibling.path, link)?;
+            system::place_sibling(&sibling.path, &link)?;
         }
     }
     Ok(Staged { file: dir.join(name), folder, _root: root })
-}
-
-#[cfg(unix)]
-fn is_ours(metadata: &fs::Metadata) -> bool {
-    // SAFETY: `geteuid` has no precondition.
-    std::os::unix::fs::MetadataExt::uid(metadata) == unsafe { libc::geteuid() }
-}
-
-#[cfg(target_os = "linux")]
-fn check_executable(place: &Path) -> io::Result<()> {
-    use std::os::unix::ffi::OsStrExt;
-    let path = std::ffi::CString::new(place.as_os_str().as_bytes())?;
-    // SAFETY: all zeros are a valid `statvfs`, and the path is a C string.
-    let forbidden = unsafe {
-        let mut mount: libc::statvfs = std::mem::zeroed();
-        libc::statvfs(path.as_ptr(), &mut mount) == 0 && mount.f_flag & libc::ST_NOEXEC != 0
-    };
-    if forbidden { Err(io::Error::other("it is mounted noexec")) } else { Ok(()) }
 }

@@ -4,13 +4,15 @@ use std::io::{Read, Seek};
 
 use object::{ReadCache, ReadRef};
 
-use super::elf;
+use super::{elf, pe};
 use crate::error::{Code, Error, Result};
 
 /// The largest plugin file, in bytes.
 const MOST_FILE_BYTES: u64 = 4 << 30;
 /// The largest manifest, in bytes. The other parts that are read have the same limit.
 const MOST_PART_BYTES: u64 = 1 << 20;
+/// More libraries or search folders than this are no real file's.
+pub(super) const MOST_NEEDS: usize = 256;
 
 /// What a shared library for this machine says about itself.
 #[derive(Debug, Default)]
@@ -44,7 +46,9 @@ pub(super) fn read(file: impl Read + Seek, len: u64) -> Result<Binary> {
             let message = format!("it has {len} bytes, and a plugin may have 4 GiB");
             Err(Error::new(Code::TOO_LARGE, message, "strip it, or move its data to another file"))
         }
+        () if is(b"MZ") && cfg!(windows) => pe::read(data, len),
         () if is(b"MZ") => Err(foreign("Windows")),
+        () if cfg!(windows) => Err(foreign("Linux")),
         () => elf::read(data, len),
     }
 }

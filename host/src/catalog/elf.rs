@@ -5,13 +5,12 @@ use object::elf::{self, FileHeader64};
 use object::read::elf::{Dyn, FileHeader, ProgramHeader, SectionHeader, SectionTable};
 use object::{LittleEndian as LE, ReadRef};
 
-use super::binary::{Binary, Needs, foreign, malformed, manifest, not_a_plugin, part, within};
+use super::binary::{
+    Binary, MOST_NEEDS, Needs, foreign, malformed, manifest, not_a_plugin, part, within,
+};
 use crate::error::Result;
 
 type Header = FileHeader64<LE>;
-
-/// More libraries or search folders than this are no real file's.
-const MOST_NEEDS: usize = 256;
 
 pub(super) fn read<'a>(data: impl ReadRef<'a>, len: u64) -> Result<Binary> {
     match part(data, len, 0, 6)? {

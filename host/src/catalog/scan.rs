@@ -8,7 +8,7 @@ use std::time::SystemTime;
 
 use super::Plugin;
 use crate::error::{Code, Error, Result};
-use crate::file::Stamp;
+use crate::file::{Stamp, check_not_world_writable};
 
 #[derive(Default)]
 pub(crate) struct Scanner {
@@ -41,19 +41,20 @@ impl Scanner {
                 }
             };
             for path in paths {
-                let metadata =
-                    fs::metadata(&path).map_err(|error| Error::unreadable(&path, &error));
-                let stamp = metadata.as_ref().ok().map(Stamp::of);
+                let found = fs::metadata(&path)
+                    .map(|metadata| (Stamp::of(&path, &metadata), metadata))
+                    .map_err(|error| Error::unreadable(&path, &error));
+                let stamp = found.as_ref().ok().map(|(stamp, _)| *stamp);
                 // Several names for one file are one plugin.
                 if stamp.and_then(|stamp| stamp.identity).is_some_and(|file| !seen.insert(file)) {
                     continue;
                 }
-                let plugin = metadata.and_then(|metadata| {
+                let plugin = found.and_then(|(stamp, metadata)| {
                     check_name(&path)?;
                     if !allow_world_writable {
                         check_writers(&path, &metadata)?;
                     }
-                    self.read(&path, Stamp::of(&metadata), earlier.remove(&path))
+                    self.read(&path, stamp, earlier.remove(&path))
                 });
                 scan.files.push(Found {
                     path,
@@ -114,22 +115,13 @@ fn check_name(path: &Path) -> Result<()> {
 }
 
 /// Whoever can write to the file, or to a folder that holds it, can run code as this process.
-#[cfg(unix)]
 fn check_writers(path: &Path, metadata: &Metadata) -> Result<()> {
-    use std::os::unix::fs::PermissionsExt;
-    let is_open = |metadata: &Metadata| metadata.permissions().mode() & 0o002 != 0;
     let target = path.is_symlink().then(|| path.canonicalize().ok()).flatten();
-    let mut folders = [Some(path), target.as_deref()].into_iter().filter_map(|end| end?.parent());
-    let open_folder = folders.find(|dir| dir.metadata().is_ok_and(|metadata| is_open(&metadata)));
-    let Some(open) = (metadata.is_file() && is_open(metadata)).then_some(path).or(open_folder)
-    else {
-        return Ok(());
-    };
-    let what = if open == path { "it" } else { "its folder" };
-    let help =
-        format!("run `chmod o-w {}`, or set `allow_world_writable` in the config", open.display());
-    Err(Error::new(Code::WORLD_WRITABLE, format!("every user may write to {what}"), help)
-        .about(path.display()))
+    let folders = [Some(path), target.as_deref()].into_iter().filter_map(|end| end?.parent());
+    let file = metadata.is_file().then_some((path, "it"));
+    (file.into_iter().chain(folders.map(|dir| (dir, "its folder"))))
+        .try_for_each(|(place, what)| check_not_world_writable(place, what))
+        .map_err(|error| error.about(path.display()))
 }
 
 #[cfg(test)]

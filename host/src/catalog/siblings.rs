@@ -1,4 +1,4 @@
-//! The libraries that a plugin finds beside itself, through `$ORIGIN`.
+//! The libraries that a plugin finds beside itself: on Linux, through `$ORIGIN`.
 
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
@@ -42,7 +42,7 @@ impl Search<'_> {
     fn visit(&mut self, dir: &Path, needs: &Needs, inherited: &[PathBuf]) {
         let own = needs.beside.iter().map(|beside| dir.join(beside));
         let folders: Vec<_> = own.chain(inherited.iter().cloned()).take(MOST_SIBLINGS).collect();
-        for name in needs.libraries.iter().filter(|name| !name.contains('/')) {
+        for name in needs.libraries.iter().filter(|name| is_bare(name)) {
             if self.seen.contains(name) || self.seen.len() == MOST_SIBLINGS {
                 continue;
             }
@@ -64,6 +64,10 @@ impl Search<'_> {
     }
 }
 
+fn is_bare(name: &str) -> bool {
+    Path::new(name).file_name().is_some_and(|file| file == name)
+}
+
 /// The names of all the libraries that `file` links directly.
 pub(crate) fn needed_libraries(file: &Path) -> Vec<String> {
     read_library(file).map(|(_, needs)| needs.libraries).unwrap_or_default()
@@ -71,6 +75,6 @@ pub(crate) fn needed_libraries(file: &Path) -> Vec<String> {
 
 fn read_library(path: &Path) -> Option<(Stamp, Needs)> {
     let mut file = open_regular(path).ok()?;
-    let stamp = Stamp::of(&file.metadata().ok()?);
+    let stamp = Stamp::of(path, &file.metadata().ok()?);
     Some((stamp, binary::read(&mut file, stamp.len).ok()?.needs))
 }

@@ -2,6 +2,8 @@
 
 mod bench;
 mod check;
+#[path = "../child.rs"]
+mod child;
 mod compute;
 mod devices;
 mod doctor;

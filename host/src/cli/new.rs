@@ -1,5 +1,6 @@
 //! `hotbay new`: a working backend to start from, with the SDK or the header beside it.
 
+use std::env::consts::{DLL_PREFIX, DLL_SUFFIX};
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
@@ -48,8 +49,12 @@ struct Scaffold {
 impl Scaffold {
     fn new(id: &str, language: Language) -> Self {
         let name = id.replace('-', "_");
+        let library = format!("{DLL_PREFIX}{name}{DLL_SUFFIX}");
         let filled = |path: &str, template: &str| {
-            let text = template.replace("@ID@", id).replace("@CRATE@", &name);
+            let text = template
+                .replace("@ID@", id)
+                .replace("@CRATE@", &name)
+                .replace("@LIBRARY@", &library);
             (path.to_owned(), text.replace("@VERSION@", sources::VERSION))
         };
         match language {
@@ -58,10 +63,10 @@ impl Scaffold {
                     filled("backend.c", include_str!("new/c/backend.c")),
                     filled("Makefile", include_str!("new/c/Makefile")),
                     filled("hotbay.h", sources::HEADER),
-                    filled(".gitignore", "/lib@CRATE@.so\n"),
+                    filled(".gitignore", "/lib@CRATE@.so\n/@CRATE@.dll\n"),
                 ],
                 build: "make",
-                plugin: format!("lib{name}.so"),
+                plugin: library,
             },
             Language::Rust => {
                 let own = [
@@ -76,7 +81,7 @@ impl Scaffold {
                 Self {
                     files: own.into_iter().chain(sdk).collect(),
                     build: "cargo build --release",
-                    plugin: format!("target/release/lib{name}.so"),
+                    plugin: format!("target/release/{library}"),
                 }
             }
         }

@@ -1,8 +1,11 @@
 //! All that the command prints: JSON for programs, and tables and short lines for people.
 
+#[cfg_attr(unix, path = "output/unix.rs")]
+#[cfg_attr(windows, path = "output/windows.rs")]
+mod system;
+
 use std::fs::File;
 use std::io::{self, IsTerminal, Write};
-use std::os::fd::{AsFd, AsRawFd};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::SystemTime;
@@ -29,7 +32,7 @@ impl Output {
     pub fn new(json: bool) -> Self {
         Self {
             json,
-            sink: Mutex::new(claim_stdout()),
+            sink: Mutex::new(system::claim_stdout()),
             broken: OnceLock::new(),
             is_complete: AtomicBool::new(false),
         }
@@ -56,8 +59,9 @@ impl Output {
         let Some(sink) = &mut *self.sink.lock() else { return };
         // A pipe that is ready takes a piece of this size without blocking.
         let mut pieces = bytes.chunks(4096).take_while(|_| !self.is_closed());
-        let written =
-            pieces.try_for_each(|piece| wait_for_reader(sink).and_then(|()| sink.write_all(piece)));
+        let written = pieces.try_for_each(|piece| {
+            system::wait_for_reader(sink).and_then(|()| sink.write_all(piece))
+        });
         if let Err(error) = written {
             let _ = self.broken.set(error);
         }
@@ -133,30 +137,6 @@ impl Output {
         }
         let text: Vec<_> = format!("error: {error:#}").lines().map(printable).collect();
         let _ = writeln!(io::stderr(), "{}", text.join("\n"));
-    }
-}
-
-/// Takes standard output for the command alone. What a plugin prints goes to standard error.
-fn claim_stdout() -> Option<File> {
-    let own = io::stdout().as_fd().try_clone_to_owned().ok()?;
-    // SAFETY: this only changes what the standard descriptor refers to.
-    unsafe { libc::dup2(libc::STDERR_FILENO, libc::STDOUT_FILENO) };
-    Some(own.into())
-}
-
-/// A reader that has stopped reading must not keep the command from ending when it is told to.
-fn wait_for_reader(sink: &File) -> io::Result<()> {
-    const PATIENCE_MS: i32 = 2000;
-    let mut wanted = libc::pollfd { fd: sink.as_raw_fd(), events: libc::POLLOUT, revents: 0 };
-    loop {
-        let is_last_chance = INTERRUPTED.load(Relaxed);
-        // SAFETY: the pointer is to one local.
-        if unsafe { libc::poll(&mut wanted, 1, PATIENCE_MS) } > 0 {
-            return Ok(());
-        }
-        if is_last_chance {
-            return Err(io::ErrorKind::BrokenPipe.into());
-        }
     }
 }
 

@@ -1,10 +1,10 @@
 //! The child's side of a probe.
 
-use std::io::{self, Read};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, mpsc};
 
 use crate::backend::{Image, Instance, ProbeCommand, ProbeRequest, Trial};
+use crate::child;
 use crate::compute::check_known_answers;
 use crate::error::{Code, Result};
 use crate::task::Cancel;
@@ -19,32 +19,22 @@ pub fn probe_hook() {
     match ProbeRequest::receive() {
         None => IS_HOOKED.store(true, Relaxed),
         Some(request) => {
-            end_with_the_host();
+            child::end_with_the_parent();
             let reported = request.and_then(|request| {
                 request.report(&match try_out(&request) {
                     Ok(()) => Trial::Passed,
                     Err(error) if *error.code() == Code::WRONG_ANSWER => {
                         Trial::WrongAnswer(error.to_string())
                     }
+                    Err(error) if *error.code() == Code::PROBE_CRASHED => {
+                        Trial::Crashed(error.to_string())
+                    }
                     Err(_) => Trial::Declined,
                 })
             });
-            exit(reported.inspect_err(|error| eprintln!("{error}")).is_err().into())
+            child::exit_at_once(reported.inspect_err(|error| eprintln!("{error}")).is_err().into())
         }
     }
-}
-
-/// The input ends when the host does, even if it was killed.
-fn end_with_the_host() {
-    let (started, is_started) = mpsc::channel::<()>();
-    std::thread::spawn(move || {
-        let mut input = io::stdin().lock();
-        drop(started);
-        let _ = input.read_exact(&mut [0]);
-        exit(1)
-    });
-    // Starting a thread can need the loader's lock, which a constructor that hangs will hold.
-    let _ = is_started.recv();
 }
 
 /// This program, if it calls [`probe_hook`].
@@ -71,15 +61,4 @@ fn try_out(request: &ProbeRequest) -> Result<()> {
     worst.map_or(Ok(()), Err)?;
     reached(Trial::Unloading);
     Ok(())
-}
-
-/// Ends at once: the program's exit handlers were not written for this process.
-fn exit(status: i32) -> ! {
-    #[cfg(unix)]
-    // SAFETY: `_exit` has no precondition.
-    unsafe {
-        libc::_exit(status)
-    }
-    #[cfg(not(unix))]
-    std::process::exit(status)
 }

@@ -44,7 +44,9 @@ impl Watcher {
             targets.iter().filter_map(|target| target.ancestors().skip(1).find(|dir| dir.is_dir()));
         let folders = dirs.iter().map(PathBuf::as_path).chain(above);
         let wanted: BTreeMap<_, _> = folders
-            .filter_map(|dir| Some((dir.to_owned(), Stamp::of(&dir.metadata().ok()?).identity)))
+            .filter_map(|dir| {
+                Some((dir.to_owned(), Stamp::of(dir, &dir.metadata().ok()?).identity))
+            })
             .collect();
         *self.targets.lock() = targets;
 

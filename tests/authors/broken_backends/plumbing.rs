@@ -105,7 +105,7 @@ faults! {
     a_borrower_that_frees: "handover/back-out", "", ["from->size, .owned = 0" => "from->size, .owned = 1"];
     an_old_owner_that_still_frees: "handover/commit", "", [COMMIT => "buffer_of(buffers[i])->owned = 1;"];
     memory_adopted_from_any_allocator: "handover/unknown-deallocator", "answered \"ok\"",
-        ["!hotbay_is(from->deallocator, \"free\") || " => ""];
+        ["!hotbay_is(from->deallocator, DEALLOCATOR) || " => ""];
     a_new_owner_that_never_frees: "leaks/handover", " behind", [COMMIT => "buffer_of(buffers[i])->owned = 0;"];
 
     buffers_that_are_never_freed: "leaks/buffers", " behind", [OWNED => ""];

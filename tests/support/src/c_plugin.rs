@@ -52,16 +52,16 @@ impl CPlugin {
         self
     }
 
-    /// The plugin file.
-    pub fn bytes(&self) -> Vec<u8> {
+    /// Its C source.
+    pub fn source(&self) -> String {
         let text = self.text.clone().unwrap_or_else(|| self.manifest.to_string().into());
         let literal: String = text.iter().map(|byte| format!("\\{byte:03o}")).collect();
-        let source = format!(
-            "{}#define MANIFEST \"{literal}\"\n{}",
-            self.prologue,
-            include_str!("plugin.c")
-        );
-        Self::library(&source, &self.flags.iter().map(String::as_str).collect::<Vec<_>>())
+        format!("{}#define MANIFEST \"{literal}\"\n{}", self.prologue, include_str!("plugin.c"))
+    }
+
+    /// The plugin file.
+    pub fn bytes(&self) -> Vec<u8> {
+        Self::library(&self.source(), &self.flags.iter().map(String::as_str).collect::<Vec<_>>())
     }
 
     /// Compiles any C source to a shared library.

@@ -90,17 +90,7 @@ pub fn serve() -> ! {
     let mut line = String::new();
     io::stdin().read_line(&mut line).expect("the parent writes a request");
     let (group, subject, report): Request = serde_json::from_str(&line).expect("and it is JSON");
-    // The input ends when the parent does, even if it was killed. Starting a thread and a normal
-    // exit can both need the loader's lock, which a constructor that hangs will hold.
-    let (started, is_started) = std::sync::mpsc::channel::<()>();
-    std::thread::spawn(move || {
-        let mut input = io::stdin().lock();
-        drop(started);
-        let _ = io::Read::read_exact(&mut input, &mut [0]);
-        // SAFETY: `_exit` has no precondition.
-        unsafe { libc::_exit(1) }
-    });
-    let _ = is_started.recv();
+    crate::child::end_with_the_parent();
     let file = File::options().append(true).open(report).expect("the parent made the report");
     let report = Reporter { group: group.name(), file };
     group.run(&subject, &report);

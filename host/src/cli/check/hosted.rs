@@ -1,5 +1,7 @@
 //! The plugin in a real host: loading it, swapping it for itself, and unloading it.
 
+use std::io;
+use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::mpsc;
 use std::thread;
@@ -22,11 +24,7 @@ const SWAPS: usize = 3;
 fn start(subject: &Subject) -> Checked<(Host, Subscription, Vec<Accelerator>)> {
     let dir = tempfile::tempdir_in(&subject.scratch)?.keep();
     let entry = dir.join(format!("plugin{}", std::env::consts::DLL_SUFFIX));
-    // Through a link, the host finds the libraries beside the real file.
-    #[cfg(unix)]
-    std::os::unix::fs::symlink(&subject.file, entry)?;
-    #[cfg(not(unix))]
-    std::fs::copy(&subject.file, entry)?;
+    present(&subject.file, &entry)?;
     let builder = Host::builder().plugin_dir(dir).builtin(false).config(json!({
         "allow_world_writable": true,
         "cache_dir": subject.scratch,
@@ -37,7 +35,9 @@ fn start(subject: &Subject) -> Checked<(Host, Subscription, Vec<Accelerator>)> {
     let host = builder.start()?;
     let devices = host.accelerators().list();
     let status = host.status();
-    let refusals = status.files.into_iter().map(|file| file.error);
+    let refusals = (status.files.into_iter())
+        .filter(|file| file.path.as_ref().and_then(|path| path.file_name()) == entry.file_name())
+        .map(|file| file.error);
     if let Some(error) =
         refusals.chain(status.plugins.into_iter().map(|own| own.error)).flatten().next()
     {
@@ -49,6 +49,31 @@ fn start(subject: &Subject) -> Checked<(Host, Subscription, Vec<Accelerator>)> {
     }
     ensure!(!devices.is_empty(), "it lists no device");
     Ok((host, events, devices))
+}
+
+/// Through a link, the host finds the libraries beside the real file.
+#[cfg(unix)]
+fn present(file: &Path, entry: &Path) -> io::Result<()> {
+    std::os::unix::fs::symlink(file, entry)
+}
+
+/// A symbolic link takes a privilege, so the libraries beside the file are brought along.
+#[cfg(windows)]
+fn present(file: &Path, entry: &Path) -> io::Result<()> {
+    use std::fs;
+    fs::copy(file, entry)?;
+    for neighbour in fs::read_dir(std::path::absolute(file)?.with_file_name(""))? {
+        let path = neighbour?.path();
+        let place = entry.with_file_name(path.file_name().unwrap_or_default());
+        if path.extension().is_some_and(|end| end.eq_ignore_ascii_case("dll"))
+            && hotbay::inspect(&path)
+                .is_err_and(|error| *error.code() == hotbay::Code::NOT_A_PLUGIN)
+            && !place.exists()
+        {
+            fs::hard_link(&path, &place).or_else(|_| fs::copy(&path, &place).map(drop))?;
+        }
+    }
+    Ok(())
 }
 
 /// The host probes it, checks its tables, starts it and checks its known answers.
@@ -98,6 +123,9 @@ pub fn unload(plugin: &Plugin, report: &Reporter) -> Checked {
         });
         if ![abi::STATUS_OK, abi::STATUS_PENDING].contains(&answer.status) {
             return answer.is(answer.status).and(skip("it says that its code must stay mapped"));
+        }
+        if cfg!(windows) {
+            return skip("on Windows, no plugin is unloaded");
         }
         unmapped(plugin.subject)
     });

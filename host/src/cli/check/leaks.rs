@@ -1,5 +1,8 @@
 //! Repeats what should leave nothing behind, and watches what the process and the device hold.
 
+#[cfg(windows)]
+mod windows;
+
 use hotbay::plugin_api::abi;
 use hotbay::{KernelSource, Role};
 
@@ -9,6 +12,8 @@ use super::report::{Checked, Reporter, ensure, skip};
 use super::rig::{Rig, each_device};
 use super::session::{Plugin, Session};
 use super::{devices, handover, ops};
+#[cfg(windows)]
+use windows::process;
 
 /// Caches and pools fill up and stop. Only growth in every one of this many spells is a leak.
 const SPELLS: usize = 5;
@@ -93,7 +98,7 @@ fn process() -> Checked<[i64; 4]> {
     Ok([heap, space, entries("/proc/self/task")?, entries("/proc/self/fd")?])
 }
 
-#[cfg(not(all(target_os = "linux", target_env = "gnu")))]
+#[cfg(not(any(windows, all(target_os = "linux", target_env = "gnu"))))]
 fn process() -> Checked<[i64; 4]> {
-    skip("leaks are measured only on Linux with glibc")
+    skip("leaks are measured only on Windows, and on Linux with glibc")
 }

@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use hotbay_plugin_api::ErrorKind;
 use semver::Version;
@@ -13,8 +14,8 @@ use super::Builder;
 use crate::backend::{Image, Instance, Probe, Staging};
 use crate::catalog::{Candidate, Catalog, Origin, Plugin, Refusal, admit, is_library};
 use crate::config::Settings;
-use crate::error::{Code, Error, Result};
-use crate::file::open_regular;
+use crate::error::{Code, Error, Result, is_busy};
+use crate::file::{check_not_world_writable, open_regular};
 use crate::task::{Budget, Cancel};
 
 /// The folder, within a plugin directory, for the build that each install replaced.
@@ -99,7 +100,7 @@ impl Builder {
             let keep = || Ok(copy_into(&dir.join(PREVIOUS), &path)?.persist(previous)?);
             keep().map_err(|error| unwritable(previous, &error))?;
         }
-        incoming.persist(&path).map_err(|error| unwritable(&path, &error.error))?;
+        rename_over(incoming, &path).map_err(|error| unwritable(&path, &error))?;
         Ok(Installed {
             warnings: declined.into_iter().chain(outranked(&plugin, &settings)).collect(),
             id: id.clone(),
@@ -148,19 +149,8 @@ fn destination(settings: &Settings) -> Result<PathBuf> {
     let dir = dir.ok_or_else(|| {
         Error::new(Code::BAD_CONFIG, "there is no plugin directory", "name one in `plugin_dirs`")
     })?;
-    #[cfg(unix)]
-    if !settings.allow_world_writable
-        && dir
-            .metadata()
-            .is_ok_and(|found| std::os::unix::fs::MetadataExt::mode(&found) & 0o002 != 0)
-    {
-        let dir = dir.display();
-        let help = format!("run `chmod o-w {dir}`, or set `allow_world_writable` in the config");
-        return Err(Error::new(
-            Code::WORLD_WRITABLE,
-            format!("every user may write to {dir}"),
-            help,
-        ));
+    if !settings.allow_world_writable {
+        check_not_world_writable(dir, dir.display())?;
     }
     Ok(dir.clone())
 }
@@ -198,6 +188,20 @@ fn copy_into(dir: &Path, file: &Path) -> io::Result<tempfile::TempPath> {
     io::copy(&mut open_regular(file)?, copy.as_file_mut())?;
     File::sync_all(copy.as_file())?;
     Ok(copy.into_temp_path())
+}
+
+/// Windows replaces no file that is open, as it is for a moment when a host scans it.
+fn rename_over(mut copy: tempfile::TempPath, path: &Path) -> io::Result<()> {
+    let deadline = Instant::now() + Duration::from_secs(2);
+    loop {
+        let Err(failure) = copy.persist(path) else { return Ok(()) };
+        let is_denied = cfg!(windows) && failure.error.kind() == io::ErrorKind::PermissionDenied;
+        if !(is_denied || is_busy(&failure.error)) || Instant::now() > deadline {
+            return Err(failure.error);
+        }
+        copy = failure.path;
+        std::thread::sleep(Duration::from_millis(20));
+    }
 }
 
 /// `plugin`, with its bytes and its sibling libraries taken from `place`.

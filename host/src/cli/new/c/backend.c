@@ -2,8 +2,8 @@
 // of f32. hotbay.h has the contract of every function here.
 //
 //     make
-//     hotbay check lib@CRATE@.so
-//     hotbay install lib@CRATE@.so
+//     hotbay check @LIBRARY@
+//     hotbay install @LIBRARY@
 
 #include <stdatomic.h>
 #include <stdio.h>
@@ -35,6 +35,15 @@ HOTBAY_MANIFEST("{" HOTBAY_JSON(
         }
     },
     "capabilities":) CAPABILITIES "}");
+
+// What releases a buffer's bytes. Windows has two C runtimes, and neither frees the other's memory.
+#if defined(_UCRT)
+#define DEALLOCATOR "ucrtbase!free"
+#elif defined(_WIN32)
+#define DEALLOCATOR "msvcrt!free"
+#else
+#define DEALLOCATOR "free"
+#endif
 
 // One file may hold several instances, so all state lives here and none in statics.
 typedef struct {
@@ -273,7 +282,7 @@ static HotbayStatus describe(HotbayInstance instance, HotbayBuffer handle, Hotba
                              HotbayErrorSink error) {
     Buffer *buffer = buffer_of(handle);
     *out = (HotbayAllocation){
-        .deallocator = hotbay_text("free"),
+        .deallocator = hotbay_text(DEALLOCATOR),
         .address = (uintptr_t)buffer->bytes,
         .size = buffer->size,
         .kind = HOTBAY_MEMORY_DEVICE,
@@ -284,7 +293,7 @@ static HotbayStatus describe(HotbayInstance instance, HotbayBuffer handle, Hotba
 // What is declined here, the host copies.
 static HotbayStatus adopt(HotbayInstance instance, HotbayDevice device,
                           const HotbayAllocation *from, HotbayBuffer *out, HotbayErrorSink error) {
-    if (!hotbay_is(from->deallocator, "free") || from->kind != HOTBAY_MEMORY_DEVICE)
+    if (!hotbay_is(from->deallocator, DEALLOCATOR) || from->kind != HOTBAY_MEMORY_DEVICE)
         return unsupported(error, "that memory is not from malloc");
     Buffer borrowed = {(uint8_t *)(uintptr_t)from->address, from->size, .owned = 0};
     return new_handle(instance, borrowed, out, error);

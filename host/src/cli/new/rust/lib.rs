@@ -3,8 +3,8 @@
 //!
 //! ```text
 //! cargo build --release
-//! hotbay check target/release/lib@CRATE@.so
-//! hotbay install target/release/lib@CRATE@.so
+//! hotbay check target/release/@LIBRARY@
+//! hotbay install target/release/@LIBRARY@
 //! ```
 
 #![forbid(unsafe_code)]

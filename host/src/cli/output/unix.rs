@@ -1,0 +1,32 @@
+//! Standard output on Linux.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, AsRawFd};
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::INTERRUPTED;
+
+/// Takes standard output for the command alone. What a plugin prints goes to standard error.
+pub(super) fn claim_stdout() -> Option<File> {
+    let own = io::stdout().as_fd().try_clone_to_owned().ok()?;
+    // SAFETY: this only changes what the standard descriptor refers to.
+    unsafe { libc::dup2(libc::STDERR_FILENO, libc::STDOUT_FILENO) };
+    Some(own.into())
+}
+
+/// A reader that has stopped reading must not keep the command from ending when it is told to.
+pub(super) fn wait_for_reader(sink: &File) -> io::Result<()> {
+    const PATIENCE_MS: i32 = 2000;
+    let mut wanted = libc::pollfd { fd: sink.as_raw_fd(), events: libc::POLLOUT, revents: 0 };
+    loop {
+        let is_last_chance = INTERRUPTED.load(Relaxed);
+        // SAFETY: the pointer is to one local.
+        if unsafe { libc::poll(&mut wanted, 1, PATIENCE_MS) } > 0 {
+            return Ok(());
+        }
+        if is_last_chance {
+            return Err(io::ErrorKind::BrokenPipe.into());
+        }
+    }
+}
