@@ -177,6 +177,9 @@ typedef uint64_t HotbayScalarBits;
 // The name of `HotbayThreadExitService`.
 #define HOTBAY_THREAD_EXIT_SERVICE "hotbay.thread-exit/1"
 
+// The name of `HotbayKeepService`.
+#define HOTBAY_KEEP_SERVICE "hotbay.keep/1"
+
 // How much a log record matters.
 typedef uint32_t HotbayLogLevel;
 
@@ -212,6 +215,15 @@ typedef struct HotbayThreadExitService {
     // Returns 1, or 0 if the thread is already too far into its exit. Threads: any.
     uint32_t (*register_)(void *context, struct HotbayThreadExit exit);
 } HotbayThreadExitService;
+
+// Holds a driver's handles, such as a context, for all generations of all plugins in the process.
+typedef struct HotbayKeepService {
+    // Returns the handle kept under `name`. If there is none, it keeps `handle` until the process
+    // ends and returns that; a `handle` of 0 only looks.
+    //
+    // A kept handle is never released, and must need no plugin's code. Threads: any.
+    uint64_t (*keep)(void *context, HotbayBytes name, uint64_t handle);
+} HotbayKeepService;
 
 // Something failed.
 #define HOTBAY_LOG_ERROR 1

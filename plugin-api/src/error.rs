@@ -123,9 +123,18 @@ impl Error {
         Self::new(ErrorKind::DeviceLost, message)
     }
 
+    /// A setting that cannot be honoured, with the code `bad-config`. The host then fails instead
+    /// of falling back to another backend.
+    pub fn bad_config(message: impl Into<String>, help: impl Into<String>) -> Self {
+        Self::invalid(message).with_code("bad-config").with_help(help)
+    }
+
+    /// A kernel that does not build, with the code `compile-error`.
+    pub fn compile(message: impl Into<String>, help: impl Into<String>) -> Self {
+        Self::invalid(message).with_code("compile-error").with_help(help)
+    }
+
     /// Sets a short kebab-case code, such as `no-driver`.
-    ///
-    /// `bad-config` is special: the host then fails instead of falling back to another backend.
     #[must_use]
     pub fn with_code(mut self, code: impl Into<String>) -> Self {
         self.0.code = code.into();

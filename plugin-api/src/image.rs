@@ -45,7 +45,7 @@ pub(crate) unsafe fn attach(host: abi::Host) {
 /// # Safety
 ///
 /// `host` must be valid, and `T` the table that goes by `name`.
-unsafe fn service<T: Copy>(host: abi::Host, name: &str) -> Option<T> {
+pub(crate) unsafe fn service<T: Copy>(host: abi::Host, name: &str) -> Option<T> {
     let mut size = 0;
     // SAFETY: the caller's promise. The table is read only if it is there and has `T`'s size.
     unsafe {

@@ -10,6 +10,7 @@
 //! queued work uses, and orders the uses of one buffer from several streams.
 
 pub mod abi;
+pub mod driver;
 pub mod portable;
 #[cfg(feature = "sources")]
 pub mod sources;

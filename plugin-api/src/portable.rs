@@ -39,6 +39,8 @@ pub struct Dialect {
     /// Have the compiler's messages count lines from the start of the body. Turn it off for a
     /// debugger, which needs the true lines.
     pub renumber_body: bool,
+    /// Its keywords that are ordinary names in C. A body may use them as such.
+    pub reserved: &'static [&'static str],
 }
 
 impl Dialect {
@@ -49,6 +51,7 @@ impl Dialect {
         restrict: "__restrict__",
         long: "long long",
         renumber_body: true,
+        reserved: &[],
     };
     /// CUDA C.
     pub const CUDA: Self = Self { function: "static __device__ __forceinline__", ..Self::C };
@@ -58,6 +61,20 @@ impl Dialect {
         global: "__global ",
         restrict: "restrict",
         long: "long",
+        reserved: &[
+            "constant",
+            "generic",
+            "global",
+            "half",
+            "kernel",
+            "local",
+            "pipe",
+            "private",
+            "read_only",
+            "read_write",
+            "write_only",
+            "vec_step",
+        ],
         ..Self::C
     };
 }
@@ -70,6 +87,8 @@ pub struct Slot {
     pub c_type: String,
     /// Its name in `HB_PARAMS`.
     pub name: String,
+    /// It is a buffer's pointer.
+    pub is_pointer: bool,
 }
 
 /// What a launch passes, in order: for a scalar, its bytes as stored; for a buffer, a pointer to
@@ -84,12 +103,24 @@ pub fn slots(source: &KernelSource, dialect: Dialect) -> Vec<Slot> {
             role if role.writes() => format!("{global}{stored} *{restrict}"),
             _ => format!("{global}const {stored} *{restrict}"),
         };
-        slots.push(Slot { c_type, name: format!("hb_p_{name}") });
+        let is_pointer = param.role != Role::Scalar;
+        slots.push(Slot { c_type, name: format!("hb_p_{name}"), is_pointer });
         if param.role == Role::Table {
-            slots.push(Slot { c_type: "i64".to_owned(), name: format!("{name}_len") });
+            slots.push(Slot {
+                c_type: "i64".to_owned(),
+                name: format!("{name}_len"),
+                is_pointer: false,
+            });
         }
     }
     slots
+}
+
+/// What [`translate`] starts with, for a backend's own kernels: the element types, `HB_FN`, and
+/// `hb_from_f16`, `hb_to_f16`, `hb_from_bf16` and `hb_to_bf16`.
+pub fn prelude(dialect: Dialect) -> String {
+    let Dialect { function, long, .. } = dialect;
+    format!("#define HB_FN {function}\n#define HB_LONG {long}\n{}", include_str!("portable.h"))
 }
 
 /// The definitions listed [above](self). `math` comes after the types and before the body.
@@ -108,12 +139,13 @@ pub fn translate(source: &KernelSource, dialect: Dialect, math: &str) -> Result<
     let list = |item: fn(&Slot) -> String| slots.iter().map(item).collect::<Vec<_>>().join(", ");
 
     let mut lines = vec![
-        format!("#define HB_FN {}\n#define HB_LONG {}", dialect.function, dialect.long),
-        include_str!("portable.h").to_owned(),
+        prelude(dialect),
         math.to_owned(),
         format!("#define HB_PARAMS {}", list(|slot| format!("{} {}", slot.c_type, slot.name))),
         format!("#define HB_ARGS {}", list(|slot| slot.name.clone())),
     ];
+    let rename = |word| format!("#undef {word}\n#define {word} hb_word_{word}");
+    lines.extend(dialect.reserved.iter().map(rename));
     let outputs = || source.params.iter().filter(|param| param.role.writes());
     let (result, ending) = match (reduction, outputs().next()) {
         (_, None) => return Err(Error::invalid("the kernel has no output")),

@@ -47,6 +47,7 @@ unsafe extern "C" fn query(_: *mut (), name: abi::Bytes, size: *mut u64) -> *con
     let (table, bytes) = match name.as_str() {
         abi::LOG_SERVICE => found(&abi::LogService { enabled, log }),
         abi::THREAD_EXIT_SERVICE => found(&abi::ThreadExitService { register }),
+        abi::KEEP_SERVICE => found(&hotbay_plugin_api::driver::KEEP),
         _ => (std::ptr::null(), 0),
     };
     if let Some(size) = size {

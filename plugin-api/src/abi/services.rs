@@ -63,3 +63,17 @@ pub struct ThreadExitService {
     /// Returns 1, or 0 if the thread is already too far into its exit. Threads: any.
     pub register: unsafe extern "C" fn(context: *mut (), exit: ThreadExit) -> u32,
 }
+
+/// The name of `KeepService`.
+pub const KEEP_SERVICE: &str = "hotbay.keep/1";
+
+/// Holds a driver's handles, such as a context, for all generations of all plugins in the process.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, StableAbi)]
+pub struct KeepService {
+    /// Returns the handle kept under `name`. If there is none, it keeps `handle` until the process
+    /// ends and returns that; a `handle` of 0 only looks.
+    ///
+    /// A kept handle is never released, and must need no plugin's code. Threads: any.
+    pub keep: unsafe extern "C" fn(context: *mut (), name: Bytes, handle: u64) -> u64,
+}

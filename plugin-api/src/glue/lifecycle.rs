@@ -4,7 +4,7 @@ use std::sync::OnceLock;
 
 use super::boundary::{guard, null, ordinal, slot, store, with_backend, write_json};
 use crate::abi::{self, Bytes, ErrorSink, Instance, JsonSink, Status};
-use crate::{Backend, Cancel, Error, Result, image};
+use crate::{Backend, Cancel, Error, Result, driver, image};
 
 /// `OWN_IMAGE` says that the backend is in a plugin file, not compiled into the program.
 pub(super) const fn table<B: Backend, const OWN_IMAGE: bool>() -> abi::LifecycleTable {
@@ -40,6 +40,7 @@ unsafe extern "C" fn create<B: Backend, const OWN_IMAGE: bool>(
         guard(error, || {
             if OWN_IMAGE {
                 image::attach(host);
+                driver::attach(host);
             }
             store(out, || Ok(Box::into_raw(Box::new(OnceLock::<B>::new())).cast()))
         })

@@ -135,6 +135,21 @@ impl Capabilities {
         }
     }
 
+    /// The most that an OpenCL backend does. A device may lack some, such as f64.
+    pub fn opencl() -> Self {
+        Self {
+            kinds: [BackendKind::OPENCL].into(),
+            multi_device: true,
+            languages: [Language::PORTABLE, Language::OPENCL_C].into(),
+            jit: true,
+            pinned_memory: false,
+            unified_memory: false,
+            dynamic_shared_memory: true,
+            atomics: true,
+            ..Self::all_built_in_ops()
+        }
+    }
+
     fn all_built_in_ops() -> Self {
         Self {
             data_types: DataType::ALL.iter().copied().collect(),

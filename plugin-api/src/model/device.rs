@@ -96,7 +96,8 @@ pub struct DeviceFacts {
     /// Its hardware generation, where the vendor has such a number.
     #[serde(default)]
     pub compute_capability: Option<ComputeCapability>,
-    /// Its place on the bus, as `0000:3b:00.0`.
+    /// Its place on the bus, as `0000:3b:00.0`. Of two backends' devices in one place, the one
+    /// with the higher priority is chosen if it will do.
     #[serde(default)]
     pub pci_address: Option<String>,
     /// Among devices of one kind, a higher priority is chosen first. A vendor's own backend

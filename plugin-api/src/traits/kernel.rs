@@ -10,8 +10,8 @@ pub trait Kernels: Memory {
     /// Compiled code. It is dropped only when no queued work uses it.
     type Kernel: Send + Sync + 'static;
 
-    /// Builds a kernel. Code that does not compile is [`Error::invalid`](crate::Error::invalid),
-    /// with the code `compile-error` and the compiler's words.
+    /// Builds a kernel. Code that does not compile is [`Error::compile`](crate::Error::compile),
+    /// with the compiler's words.
     fn compile(&self, device: u32, source: &KernelSource) -> Result<Self::Kernel>;
 
     /// Queues a run. The arguments match the source's parameters, in order.

@@ -79,6 +79,19 @@ pub struct Matmul<R> {
     pub c: Matrix<R>,
 }
 
+impl<R> Matmul<R> {
+    /// `alpha` and `beta` in the type that products are summed in: f32, f64, or for integers u64,
+    /// whose arithmetic wraps.
+    pub fn scales(&self) -> [Scalar; 2] {
+        [self.alpha, self.beta].map(|scale| match self.input_type.widened() {
+            DataType::F32 => Scalar::new(scale as f32),
+            DataType::F64 => Scalar::new(scale),
+            // Through a wider type, so that -1 wraps instead of becoming 0.
+            _ => Scalar::new(scale as i128 as u64),
+        })
+    }
+}
+
 /// An operation on two arrays, element by element.
 #[derive(Clone, Copy, Debug)]
 pub struct Binary<R> {
@@ -146,6 +159,15 @@ impl<R> Op<R> {
             Self::Axpy(op) => (op.alpha.data_type(), op.alpha.data_type()),
             Self::Sum(op) | Self::Max(op) => (op.input_type, op.output_type),
         }
+    }
+
+    /// Whether its output has the type of its inputs or, for a product or a sum, that type
+    /// [widened](DataType::widened). These are the pairs that programs count on.
+    #[inline]
+    pub fn has_usual_types(&self) -> bool {
+        let (input, output) = self.types();
+        output == input
+            || (matches!(self, Self::Matmul(_) | Self::Sum(_)) && output == input.widened())
     }
 
     /// The error of a backend that does not offer this operation for these types.

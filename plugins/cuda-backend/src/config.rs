@@ -3,15 +3,8 @@
 use std::fmt;
 use std::path::PathBuf;
 
-use hotbay_plugin_api::{ComputeCapability, Error};
+use hotbay_plugin_api::ComputeCapability;
 use serde::{Deserialize, Deserializer};
-
-/// The code that has the host fail instead of falling back to the CPU.
-pub(crate) const BAD_CONFIG: &str = "bad-config";
-
-pub(crate) fn bad_config(message: String, help: impl Into<String>) -> Error {
-    Error::invalid(message).with_code(BAD_CONFIG).with_help(help)
-}
 
 /// The backend's settings, as its manifest's schema describes them.
 #[derive(Clone, Debug, PartialEq, Deserialize)]

@@ -3,14 +3,15 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, OnceLock};
 
+use hotbay_plugin_api::driver::Recent;
 use hotbay_plugin_api::{DeviceFacts, DeviceKind, Devices, Error, Result};
 use serde_json::Value;
 
 use crate::config::UnifiedMemory;
 use crate::context::Context;
 use crate::discovery::{self, DeviceInfo};
-use crate::kernel::Recent;
 use crate::memory::Pool;
+use crate::module::Function;
 use crate::ops::BuiltIns;
 use crate::stream::{Queue, Workspace};
 use crate::{Cuda, Shared, lock};
@@ -28,7 +29,7 @@ pub(crate) struct Gpu {
     pub(crate) shared: Arc<Shared>,
     pub(crate) pool: Pool,
     pub(crate) built_ins: BuiltIns,
-    pub(crate) recent: Recent,
+    pub(crate) recent: Recent<Function>,
     /// For work that belongs to no stream.
     pub(crate) queue: Queue,
     /// Left by streams that have ended. Releasing one would wait for all of the device's work.

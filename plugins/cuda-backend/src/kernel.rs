@@ -3,7 +3,6 @@
 mod binary;
 mod compiler;
 mod nvrtc;
-mod recent;
 mod source;
 
 use std::sync::Arc;
@@ -16,11 +15,10 @@ pub(crate) use compiler::Compiler;
 pub(crate) use nvrtc::Nvrtc;
 #[cfg(test)]
 pub(crate) use nvrtc::Target;
-pub(crate) use recent::Recent;
 
 use crate::discovery::DeviceInfo;
 use crate::memory::{self, Buffer};
-use crate::module::{Function, Module, Shape, compile_error};
+use crate::module::{Function, Module, Shape};
 use crate::stream::Stream;
 use crate::{Cuda, loops};
 use nvrtc::Built;
@@ -46,7 +44,7 @@ impl Cuda {
         let is = |language| source.form == Form::NATIVE && source.language == language;
         if is(Language::PTX) || is(Language::CUDA_C) {
             let text = std::str::from_utf8(&source.code).map_err(|_| {
-                compile_error("the kernel is not UTF-8".into(), "give a binary as `cubin`")
+                Error::compile("the kernel is not UTF-8", "give a binary as `cubin`")
             })?;
             if is(Language::PTX) {
                 as_it_is()
@@ -56,7 +54,7 @@ impl Cuda {
         } else if is(Language::CUBIN) {
             if !binary::is_whole(&source.code) {
                 let help = "give all of the file that `nvcc -cubin` or `nvcc -fatbin` wrote";
-                return Err(compile_error("the kernel is not a whole cubin".into(), help));
+                return Err(Error::compile("the kernel is not a whole cubin", help));
             }
             as_it_is()
         } else {
@@ -76,11 +74,14 @@ impl Kernels for Cuda {
             let built = self.build(source, &gpu.info)?;
             let mut function = Module::load(&gpu.context, &built.image)?.function(&built.entry)?;
             function.name.clone_from(&source.name);
-            Ok(Arc::new(function))
+            Ok(function)
         };
         // A native kernel may have variables, which must start afresh.
-        let function =
-            if source.form == Form::NATIVE { load() } else { gpu.recent.get(source, load) }?;
+        let function = if source.form == Form::NATIVE {
+            load().map(Arc::new)
+        } else {
+            gpu.recent.get(source, load)
+        }?;
         let kind = if source.form == Form::NATIVE {
             let shared = gpu.info.max_shared_memory_per_block;
             let max_shared_bytes = function.allow_shared_memory(shared)?;

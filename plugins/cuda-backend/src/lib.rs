@@ -145,7 +145,7 @@ impl Cuda {
         let (chosen, mut warnings) = selection::choose(&config)?;
         let compiler = Compiler::new(&config, driver);
         match &compiler {
-            Err(error) if error.code() == config::BAD_CONFIG => return Err(error.clone()),
+            Err(error) if error.code() == "bad-config" => return Err(error.clone()),
             Err(error) if config.use_nvrtc => warnings.push(error.clone()),
             Err(_) => {}
             Ok(compiler) => {

@@ -14,10 +14,6 @@ use crate::context::Context;
 use crate::driver::Checked;
 use crate::stream::Stream;
 
-pub(crate) fn compile_error(message: String, help: &str) -> Error {
-    Error::invalid(message).with_code("compile-error").with_help(help)
-}
-
 pub(crate) struct Module {
     raw: CUmodule,
     context: Arc<Context>,
@@ -51,8 +47,8 @@ impl Module {
                 let log = CStr::from_bytes_until_nul(&log).unwrap_or_default().to_string_lossy();
                 let message = format!("{error}\n{log}").trim_end().to_owned();
                 match failure.code {
-                    209 => compile_error(message, "build it for this GPU's compute capability"),
-                    200 | 218 | 300..=303 => compile_error(message, "correct the PTX or cubin"),
+                    209 => Error::compile(message, "build it for this GPU's compute capability"),
+                    200 | 218 | 300..=303 => Error::compile(message, "correct the PTX or cubin"),
                     221 | 223 => Error::unavailable(message).with_help(
                         "install the driver's libnvidia-ptxjitcompiler, and unset \
                          CUDA_DISABLE_PTX_JIT",
@@ -68,7 +64,7 @@ impl Module {
     pub(crate) fn function(self: &Arc<Self>, name: &str) -> Result<Function> {
         let missing = || {
             let help = "give the name of an `.entry`, which C++ mangles without `extern \"C\"`";
-            compile_error(format!("the code has no kernel called `{name}`"), help)
+            Error::compile(format!("the code has no kernel called `{name}`"), help)
         };
         let (mut raw, c_name) = (null_mut(), CString::new(name).map_err(|_| missing())?);
         self.context.run(|| {

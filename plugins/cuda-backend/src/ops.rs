@@ -23,13 +23,7 @@ const PACK: usize = 16;
 
 /// Every type has every operation. A product or a sum may also be stored widened.
 fn is_supported<R>(op: &Op<R>) -> bool {
-    let (input, output) = op.types();
-    built_in::has_type(input)
-        && match op {
-            Op::Matmul(_) | Op::Sum(_) => output == input || output == input.widened(),
-            Op::Add(_) | Op::Mul(_) | Op::Axpy(_) | Op::Max(_) => output == input,
-            _ => false,
-        }
+    built_in::has_type(op.types().0) && op.has_usual_types()
 }
 
 impl Ops for Cuda {
@@ -86,20 +80,10 @@ fn matmul(stream: &Stream, function: &Function, op: &Matmul<CUdeviceptr>) -> Res
     let wide = op.output_type != op.input_type;
     slots.extend([c.data, c.leading as u64, c.stride as u64, wide.into()]);
     slots.extend([m, k, n, batch].map(|size| size as u64));
-    slots.extend(scales(op));
+    slots.extend(op.scales().map(Scalar::bits));
     let tiles = batch * m.div_ceil(TILE) * n.div_ceil(TILE);
     // SAFETY: these are the parameters in `ops.cu`; see `memory::address`.
     unsafe { function.launch(stream, loops::blocks(tiles), &slots) }
-}
-
-/// Alpha and beta, in the type of the product's arithmetic.
-fn scales(op: &Matmul<CUdeviceptr>) -> [u64; 2] {
-    [op.alpha, op.beta].map(|scale| match op.input_type.widened() {
-        DataType::F32 => Scalar::new(scale as f32).bits(),
-        DataType::F64 => scale.to_bits(),
-        // Through a wider type, so that -1 wraps instead of becoming 0.
-        _ => scale as i128 as u64,
-    })
 }
 
 /// Queues a fill with a pattern of eight bytes, which the driver cannot do.

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 
 use hotbay_plugin_api::{Error, Result};
 
-use crate::config::{Config, DeviceName, Preference, UnifiedMemory, bad_config};
+use crate::config::{Config, DeviceName, Preference, UnifiedMemory};
 use crate::discovery::{self, DeviceInfo};
 
 /// The devices to offer, best first, and why others were left out. It fails if none is left.
@@ -30,7 +30,7 @@ pub(crate) fn choose(config: &Config) -> Result<(Vec<DeviceInfo>, Vec<Error>)> {
     if config.unified_memory == UnifiedMemory::Always
         && let Some(device) = chosen.iter().find(|device| !device.unified_memory)
     {
-        return Err(bad_config(
+        return Err(Error::bad_config(
             format!("`unified_memory` is \"always\", and cuda:{} has none", device.ordinal),
             "change `unified_memory`, or leave that GPU out of `devices`",
         ));
@@ -58,7 +58,7 @@ fn named(name: &DeviceName, found: &[Result<DeviceInfo>]) -> Result<Result<Devic
     };
     device.cloned().ok_or_else(|| {
         let shown = found.iter().flatten().map(|one| format!("{} ({})", one.ordinal, one.uuid));
-        bad_config(
+        Error::bad_config(
             format!("`devices` names {name}, which the driver does not show"),
             format!("name some of {}", shown.collect::<Vec<_>>().join(", ")),
         )

@@ -4,10 +4,10 @@ use std::fmt;
 use std::ptr::null_mut;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use cust::sys::{self, CUevent, CUresult, CUstream};
-use hotbay_plugin_api::{Error, ErrorKind, Native, Progress, Result, Streams};
+use hotbay_plugin_api::{Error, ErrorKind, Native, Progress, Result, Streams, driver};
 
 use crate::context::Context;
 use crate::device::Gpu;
@@ -15,11 +15,6 @@ use crate::driver::Checked;
 use crate::memory::{Block, Buffer};
 use crate::ops::BlasHandle;
 use crate::{Cuda, lock};
-
-/// The driver has no wait with a timeout, so a wait polls: eagerly for this long, since a nap
-/// would add to the latency of short work, and then between naps.
-const EAGER: Duration = Duration::from_micros(200);
-const NAP: Duration = Duration::from_micros(20);
 
 /// The driver's stream.
 pub(crate) struct Queue {
@@ -152,18 +147,9 @@ fn wait(
     poll: impl Fn() -> Result<Progress>,
     finish: impl FnOnce() -> Result<()>,
 ) -> Result<Progress> {
-    let mut start = None;
-    loop {
-        match poll() {
-            Ok(Progress::Pending) => {}
-            Err(error) if error.kind() != ErrorKind::DeviceLost => return finish().and(Err(error)),
-            ended => return ended,
-        }
-        match start.get_or_insert_with(Instant::now).elapsed() {
-            waited if waited >= timeout => return Ok(Progress::Pending),
-            waited if waited < EAGER => std::thread::yield_now(),
-            _ => std::thread::sleep(NAP),
-        }
+    match driver::poll(timeout, poll) {
+        Err(error) if error.kind() != ErrorKind::DeviceLost => finish().and(Err(error)),
+        ended => ended,
     }
 }
 

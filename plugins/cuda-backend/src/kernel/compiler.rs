@@ -4,10 +4,10 @@ use std::path::PathBuf;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use hotbay_plugin_api::{Cache, Result};
+use hotbay_plugin_api::{Cache, Error, Result};
 
 use super::nvrtc::{Built, Nvrtc, Target, no_compiler};
-use crate::config::{Config, bad_config};
+use crate::config::Config;
 use crate::discovery::DeviceInfo;
 use crate::driver::Version;
 
@@ -29,7 +29,7 @@ impl Compiler {
             None => Nvrtc::search(driver)?,
             Some(path) => Nvrtc::open(path).map_err(|reason| {
                 let message = format!("`nvrtc_library` cannot be used: {reason}");
-                bad_config(message, "correct that setting, or remove it")
+                Error::bad_config(message, "correct that setting, or remove it")
             })?,
         };
         let (cache_dir, cache) = (config.cache_dir.clone(), OnceLock::new());

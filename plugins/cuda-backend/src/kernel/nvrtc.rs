@@ -10,7 +10,6 @@ use hotbay_plugin_api::{ComputeCapability, Error, Result};
 
 use crate::driver::Version;
 use crate::library::{self, functions};
-use crate::module::compile_error;
 
 type nvrtcProgram = *mut c_void;
 type nvrtcResult = c_int;
@@ -127,7 +126,7 @@ impl Nvrtc {
     pub(crate) fn compile(&self, source: &str, entry: &str, target: Target) -> Result<Built> {
         let text = |text: &str| {
             CString::new(text)
-                .map_err(|_| compile_error("the kernel holds a NUL byte".into(), "remove it"))
+                .map_err(|_| Error::compile("the kernel holds a NUL byte", "remove it"))
         };
         let (source, entry, api) = (text(source)?, text(entry)?, &self.api);
         let options = target.options().iter().map(|one| text(one)).collect::<Result<Vec<_>>>()?;
@@ -190,7 +189,7 @@ impl Program<'_> {
         let log = log.as_deref().unwrap_or_default().trim_end();
         Err(match status {
             NVRTC_ERROR_COMPILATION => {
-                compile_error(format!("the kernel does not compile:\n{log}"), "correct its code")
+                Error::compile(format!("the kernel does not compile:\n{log}"), "correct its code")
             }
             _ => Error::unavailable(format!("NVRTC failed with status {status}: {log}"))
                 .with_help("check that its libnvrtc-builtins lies beside it"),

@@ -8,9 +8,9 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use cust::sys::{CUdeviceptr, CUstream};
-use hotbay_plugin_api::{DataType, Error, Matmul, Matrix, Result};
+use hotbay_plugin_api::{DataType, Error, Matmul, Matrix, Result, Scalar};
 
-use crate::config::{Config, bad_config};
+use crate::config::Config;
 use crate::context::Context;
 use crate::driver::Version;
 use crate::library::{self, functions};
@@ -119,7 +119,7 @@ impl Blas {
             None => OnceLock::new(),
             Some(path) => OnceLock::from(Some(Arc::new(Api::open(path).map_err(|reason| {
                 let message = format!("`cublas_library` cannot be used: {reason}");
-                bad_config(message, "correct that setting, or remove it")
+                Error::bad_config(message, "correct that setting, or remove it")
             })?))),
         };
         Ok(Self { api, driver, broken: AtomicBool::new(false) })
@@ -173,7 +173,8 @@ impl Blas {
         let Some(handle) = &stream.workspace.blas else { return Ok(false) };
         let Matmul { batch, m, k, n, input_type, .. } = op;
         let what = format_args!("cuBLAS matmul<{input_type}> of {batch} x {m} x {k} x {n}");
-        let status = stream.submit(what, |raw| Ok(gemm.queue(handle, raw, super::scales(op))))?;
+        let scales = op.scales().map(Scalar::bits);
+        let status = stream.submit(what, |raw| Ok(gemm.queue(handle, raw, scales)))?;
         match status {
             CUBLAS_STATUS_SUCCESS => {
                 stream.gpu.shared.cublas_calls.fetch_add(1, Relaxed);
