@@ -101,6 +101,42 @@ fn criteria_pick_a_device_and_say_why_the_others_lost() {
 }
 
 #[test]
+fn a_gpu_that_two_backends_offer_goes_to_its_vendors_whenever_that_will_do() {
+    let site = Site::new();
+    let gpu = |place: &str, priority: i32, memory: u64, feature: &str| {
+        json!({
+            "kind": "gpu", "pci_address": place, "priority": priority, "total_memory": memory,
+            "capabilities": { "features": [feature] },
+        })
+    };
+    let both = json!([gpu("0000:3B:00.0", -1, 3000, "images"), gpu("0000:5e:00.0", -1, 1000, "")]);
+    let generic = Fixture::gpu(1).manifest("id", json!("generic")).script("devices", both);
+    let vendor = (Fixture::gpu(2).manifest("id", json!("vendor")))
+        .script("devices", json!([gpu("0000:3b:00.0", 0, 2000, "")]))
+        .fault_while(&site.path("lost"), "health", "device-lost");
+    site.install("libgeneric.so", &generic.bytes());
+    site.install("libvendor.so", &vendor.bytes());
+    let (host, _) = site.host();
+    let all = host.accelerators();
+    let gpus = || all.by_kind(DeviceKind::Gpu).iter().map(|one| one.id()).collect::<Vec<_>>();
+    assert_eq!(gpus(), ["vendor:0", "generic:1"]);
+    assert_eq!(all.count(), 3);
+
+    // Drivers count one card's memory differently, and that must not decide.
+    let roomiest = Criteria::new().scorer(|one| one.facts().total_memory as f64);
+    assert_eq!(all.select(&roomiest).unwrap().id(), "vendor:0");
+    let double = all.explain(&roomiest).pop().unwrap();
+    assert_eq!(double.accelerator, all.by_id("generic:0").unwrap());
+    assert!(double.lost.unwrap().contains("the same hardware as vendor:0"));
+    assert_eq!(all.select(&Criteria::new().feature("images")).unwrap().id(), "generic:0");
+
+    File::create(site.path("lost")).unwrap();
+    all.refresh().unwrap();
+    assert_eq!(all.select(&roomiest).unwrap().id(), "generic:0");
+    assert!(gpus().contains(&"generic:0".to_owned()));
+}
+
+#[test]
 fn the_policy_decides_what_happens_without_a_gpu() {
     let site = Site::with_cpu();
     site.install("libgpu.so", &Fixture::gpu(1).fault("validate", "no-driver").bytes());

@@ -14,8 +14,11 @@ use crate::task::{Budget, Cancel, Task};
 /// A host's devices, from [`Host::accelerators`](crate::Host::accelerators).
 ///
 /// They are ranked: GPUs, CPUs, NPUs and others; within a kind by their backend's priority, then
-/// dedicated ones first. Unless said otherwise, a method waits for the first scan to settle, which
-/// the config's `timeout_seconds` bounds for each step of each backend.
+/// dedicated ones first. Hardware that two backends offer, by its PCI address, goes to the one with
+/// the higher priority whenever that one can be selected, whatever the preferences.
+///
+/// Unless said otherwise, a method waits for the first scan to settle, which the config's
+/// `timeout_seconds` bounds for each step of each backend.
 #[derive(Clone, Copy)]
 pub struct Accelerators<'a>(&'a Arc<Core>);
 
@@ -72,6 +75,18 @@ fn no_device(what: &str, lost: impl Iterator<Item = String>, failures: &[Error])
     Error::new(code, format!("{what}: {reasons}"), help)
 }
 
+/// The device among `rivals` that is the same hardware, through a backend that knows it better.
+fn better_way<'a>(device: &Accelerator, rivals: &'a [Accelerator]) -> Option<&'a Accelerator> {
+    let own = device.facts();
+    let place = own.pci_address.as_ref()?;
+    rivals.iter().find(|rival| {
+        let facts = rival.facts();
+        rival.plugin() != device.plugin()
+            && facts.priority > own.priority
+            && facts.pci_address.as_ref().is_some_and(|other| other.eq_ignore_ascii_case(place))
+    })
+}
+
 /// The winner first, then the others that qualified, then the rest.
 fn judge(devices: Vec<(Accelerator, Option<String>)>, criteria: &Criteria) -> Vec<Verdict> {
     let (mut qualified, mut others) = (Vec::new(), Vec::new());
@@ -95,6 +110,18 @@ fn judge(devices: Vec<(Accelerator, Option<String>)>, criteria: &Criteria) -> Ve
             });
         }
     }
+    let rivals: Vec<_> = qualified.iter().map(|(.., accelerator)| accelerator.clone()).collect();
+    let mut doubles = Vec::new();
+    qualified.retain(|(.., accelerator)| {
+        let Some(better) = better_way(accelerator, &rivals) else { return true };
+        let lost = format!("it is the same hardware as {}, which has priority", better.id());
+        doubles.push(Verdict {
+            accelerator: accelerator.clone(),
+            qualified: true,
+            lost: Some(lost),
+        });
+        false
+    });
     qualified.sort_by(|a, b| b.0.total_cmp(&a.0).then(a.1.cmp(&b.1)));
     let winner = qualified
         .first()
@@ -109,7 +136,7 @@ fn judge(devices: Vec<(Accelerator, Option<String>)>, criteria: &Criteria) -> Ve
                 });
             Verdict { accelerator, qualified: true, lost }
         });
-    ranked.chain(others).collect()
+    ranked.chain(doubles).chain(others).collect()
 }
 
 impl<'a> Accelerators<'a> {
@@ -148,9 +175,15 @@ impl<'a> Accelerators<'a> {
         self.list().into_iter().nth(index)
     }
 
-    /// The devices of one kind in the [`list`](Self::list).
+    /// The devices of one kind in the [`list`](Self::list), less those whose hardware can be
+    /// selected through a backend with a higher priority. So work spread over them meets each once.
     pub fn by_kind(self, kind: DeviceKind) -> Vec<Accelerator> {
-        self.list().into_iter().filter(|accelerator| accelerator.kind() == kind).collect()
+        let mut devices = self.devices();
+        devices.retain(|(accelerator, _)| accelerator.kind() == kind);
+        let selectable = devices.iter().filter(|(_, objection)| objection.is_none());
+        let rivals: Vec<_> = selectable.map(|(accelerator, _)| accelerator.clone()).collect();
+        let all = devices.into_iter().map(|(accelerator, _)| accelerator);
+        all.filter(|accelerator| better_way(accelerator, &rivals).is_none()).collect()
     }
 
     /// The device with this id, such as `cpu:0`, if the policy allows it; it may be unhealthy.
