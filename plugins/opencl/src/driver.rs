@@ -1,0 +1,115 @@
+//! The ICD loader, the driver's statuses, and owned references to its objects.
+//!
+//! opencl3's owning types panic when a release fails, as one may on a lost device. So the backend
+//! calls its plain functions, and holds objects as [`Handle`]s.
+
+use std::ffi::c_void;
+
+use hotbay_plugin_api::{Error, Result};
+use opencl3::error_codes::{self as codes, error_text};
+
+/// What one of opencl3's plain functions returns.
+pub(crate) type Answer<T> = std::result::Result<T, i32>;
+
+pub(crate) const INSTALL_A_DRIVER: &str = "install the GPU vendor's OpenCL driver, such as \
+    intel-opencl-icd, rocm-opencl or mesa-opencl-icd, or remove this plugin";
+
+/// Opens the ICD loader. cl3 holds it in a static that is never dropped, so the loader and the
+/// drivers behind it stay when this plugin is unmapped, as their threads and the kept contexts
+/// need. A failure stays in that static too, until the host loads the plugin afresh.
+pub(crate) fn open() -> Result<()> {
+    cl3::load_library().as_ref().map(drop).map_err(|reason| {
+        Error::unavailable(format!("the OpenCL loader cannot be opened: {reason}"))
+            .with_code("no-driver")
+            .with_help(INSTALL_A_DRIVER)
+    })
+}
+
+/// The error for a status. `doing` reads as "copying a buffer".
+pub(crate) fn failure(doing: &str, status: i32) -> Error {
+    let message = format!("{doing} failed with {} ({status})", error_text(status));
+    match status {
+        codes::CL_MEM_OBJECT_ALLOCATION_FAILURE | codes::CL_OUT_OF_HOST_MEMORY => {
+            Error::out_of_memory(message).with_help("free some buffers, or allocate less")
+        }
+        codes::CL_DEVICE_NOT_AVAILABLE => {
+            Error::unavailable(message).with_help("see whether another process holds the device")
+        }
+        codes::CL_CONTEXT_TERMINATED_KHR => {
+            Error::device_lost(message).with_help("restart the process")
+        }
+        codes::DLOPEN_FUNCTION_NOT_AVAILABLE => Error::unavailable(message)
+            .with_code("driver-too-old")
+            .with_help("install an ICD loader for OpenCL 1.2 or later"),
+        _ => Error::fault(message).with_help(
+            "look for a kernel that leaves its buffers, and for the driver's words in the system's log",
+        ),
+    }
+}
+
+/// Turns a status into an error.
+pub(crate) trait Doing<T> {
+    fn doing(self, what: &str) -> Result<T>;
+}
+
+impl<T> Doing<T> for Answer<T> {
+    fn doing(self, what: &str) -> Result<T> {
+        self.map_err(|status| failure(what, status))
+    }
+}
+
+/// One of the driver's objects, which something else keeps alive.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Raw(pub(crate) *mut c_void);
+
+// SAFETY: any thread may use OpenCL's objects, and several at once. The exception, a kernel's
+// arguments, is behind a lock.
+unsafe impl Send for Raw {}
+// SAFETY: as above.
+unsafe impl Sync for Raw {}
+
+impl Raw {
+    pub(crate) fn from_bits(bits: u64) -> Self {
+        Self(std::ptr::with_exposed_provenance_mut(bits as usize))
+    }
+
+    pub(crate) fn bits(self) -> u64 {
+        self.0.expose_provenance() as u64
+    }
+}
+
+type Release = unsafe fn(*mut c_void) -> Answer<()>;
+
+/// One reference to one of the driver's objects.
+pub(crate) struct Handle {
+    raw: Raw,
+    release: Release,
+    /// While it is false, the reference is another generation's.
+    pub(crate) is_owned: bool,
+}
+
+impl Handle {
+    /// # Safety
+    ///
+    /// `raw` must be a reference that nothing else releases, and `release` the function for its type.
+    pub(crate) unsafe fn new(raw: *mut c_void, release: Release) -> Self {
+        Self { raw: Raw(raw), release, is_owned: true }
+    }
+
+    pub(crate) fn raw(&self) -> *mut c_void {
+        self.raw.0
+    }
+
+    pub(crate) fn bits(&self) -> u64 {
+        self.raw.bits()
+    }
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        // SAFETY: `new`'s promise. The driver keeps the object for any queued work that uses it.
+        if let Some(Err(status)) = self.is_owned.then(|| unsafe { (self.release)(self.raw.0) }) {
+            tracing::warn!("{}", failure("releasing an object", status));
+        }
+    }
+}

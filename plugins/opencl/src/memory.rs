@@ -1,0 +1,192 @@
+//! Buffers, the copies to, from and within them, and their handover.
+
+use std::ptr::{null, null_mut};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use hotbay_plugin_api::{
+    AllocRequest, Allocation, Error, Handover, Memory, MemoryKind, Offer, Ownership, Result, Span,
+};
+use opencl3::command_queue as queue;
+use opencl3::error_codes::{
+    CL_INVALID_BUFFER_SIZE, CL_MEM_OBJECT_ALLOCATION_FAILURE, CL_OUT_OF_RESOURCES,
+};
+use opencl3::memory as cl;
+use opencl3::types::{CL_BLOCKING, cl_command_queue, cl_event};
+
+use crate::OpenCl;
+use crate::device::Device;
+use crate::driver::{Answer, Doing, Handle, Raw};
+use crate::stream::{Command, Stream};
+
+const DEALLOCATOR: &str = "clReleaseMemObject";
+
+pub(crate) struct Buffer {
+    pub(crate) memory: Handle,
+    size: usize,
+    device: Arc<Device>,
+}
+
+impl Buffer {
+    pub(crate) fn new(device: &Arc<Device>, size: usize) -> Result<Self> {
+        let largest = device.info.largest_buffer;
+        if size as u64 > largest {
+            let message = format!("a buffer has {size} bytes, and this device allows {largest}");
+            return Err(Error::out_of_memory(message).with_help("split it into smaller ones"));
+        }
+        let context = device.context()?;
+        // SAFETY: the context lives, and no memory of the host's is lent.
+        let made = unsafe { cl::create_buffer(context.0, cl::CL_MEM_READ_WRITE, size, null_mut()) };
+        let made = made.map_err(|status| match status {
+            CL_INVALID_BUFFER_SIZE | CL_OUT_OF_RESOURCES => CL_MEM_OBJECT_ALLOCATION_FAILURE,
+            other => other,
+        });
+        let raw = made.doing("allocating a buffer")?;
+        // SAFETY: the new buffer is ours to release.
+        Ok(Self::counted(device, unsafe { Handle::new(raw, cl::release_mem_object) }, size))
+    }
+
+    fn counted(device: &Arc<Device>, memory: Handle, size: usize) -> Self {
+        device.counts.memory_used.fetch_add(size as u64, Relaxed);
+        Self { memory, size, device: Arc::clone(device) }
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        self.device.counts.memory_used.fetch_sub(self.size as u64, Relaxed);
+    }
+}
+
+fn fill(
+    on: cl_command_queue,
+    to: Span<'_, Buffer>,
+    pattern: &[u8],
+    count: usize,
+) -> Answer<cl_event> {
+    let (memory, start, width) = (to.buffer.memory.raw(), pattern.as_ptr().cast(), pattern.len());
+    // SAFETY: the queue and the buffer live. The driver checks the range, and copies the pattern.
+    unsafe {
+        queue::enqueue_fill_buffer(on, memory, start, width, to.offset, width * count, 0, null())
+    }
+}
+
+impl Memory for OpenCl {
+    type Buffer = Buffer;
+
+    fn alloc(&self, request: AllocRequest) -> Result<Buffer> {
+        if request.kind != MemoryKind::Device {
+            return Err(Error::unsupported(format!(
+                "the OpenCL backend has no {} memory",
+                request.kind
+            ))
+            .with_help("allocate device memory, and upload and download"));
+        }
+        let device = self.device(request.device)?;
+        let buffer = Buffer::new(device, request.size)?;
+        if request.zeroed {
+            // Drivers fill faster with a wide pattern.
+            let width = 1 << request.size.trailing_zeros().min(4);
+            let start = Span { buffer: &buffer, offset: 0 };
+            let zero = |on| fill(on, start, &[0; 16][..width], request.size / width);
+            Command::queue("zeroing a buffer", device.queue()?, zero)?.finish()?;
+        }
+        Ok(buffer)
+    }
+
+    fn upload(&self, stream: &mut Stream, from: &[u8], to: Span<'_, Buffer>) -> Result<()> {
+        let (memory, start, size) = (to.buffer.memory.raw(), from.as_ptr().cast(), from.len());
+        if size > 0 {
+            // SAFETY: the buffer lives, and a blocking write is done with `from` when it returns.
+            stream.run("uploading", |on| unsafe {
+                queue::enqueue_write_buffer(
+                    on,
+                    memory,
+                    CL_BLOCKING,
+                    to.offset,
+                    size,
+                    start,
+                    0,
+                    null(),
+                )
+            })?;
+        }
+        self.counts.uploaded.fetch_add(size as u64, Relaxed);
+        Ok(())
+    }
+
+    fn download(&self, stream: &mut Stream, from: Span<'_, Buffer>, to: &mut [u8]) -> Result<()> {
+        let (memory, start, size) = (from.buffer.memory.raw(), to.as_mut_ptr().cast(), to.len());
+        if size > 0 {
+            // SAFETY: the buffer lives, and a blocking read is done with `to` when it returns.
+            stream.run("downloading", |on| unsafe {
+                queue::enqueue_read_buffer(
+                    on,
+                    memory,
+                    CL_BLOCKING,
+                    from.offset,
+                    size,
+                    start,
+                    0,
+                    null(),
+                )
+            })?;
+        }
+        self.counts.downloaded.fetch_add(size as u64, Relaxed);
+        Ok(())
+    }
+
+    fn copy(
+        &self,
+        stream: &mut Stream,
+        from: Span<'_, Buffer>,
+        to: Span<'_, Buffer>,
+        size: usize,
+    ) -> Result<()> {
+        let (source, target) = (from.buffer.memory.raw(), to.buffer.memory.raw());
+        // SAFETY: both buffers live, and the driver checks the ranges.
+        stream.submit("copying", |on| unsafe {
+            queue::enqueue_copy_buffer(on, source, target, from.offset, to.offset, size, 0, null())
+        })?;
+        self.counts.copied.fetch_add(size as u64, Relaxed);
+        Ok(())
+    }
+
+    fn fill(
+        &self,
+        stream: &mut Stream,
+        to: Span<'_, Buffer>,
+        pattern: &[u8],
+        count: usize,
+    ) -> Result<()> {
+        stream.submit("filling", |on| fill(on, to, pattern, count)).map(drop)
+    }
+}
+
+impl Handover for OpenCl {
+    fn describe(&self, buffer: &Buffer) -> Result<Allocation> {
+        let Buffer { memory, size, device } = buffer;
+        // SAFETY: it is a whole buffer of that size, and that function releases our one reference.
+        let whole =
+            unsafe { Allocation::new(DEALLOCATOR, memory.bits(), *size, MemoryKind::Device) };
+        Ok(whole.in_context(device.context()?.bits()))
+    }
+
+    fn adopt(&self, device: u32, offer: Offer<'_>) -> Result<Buffer> {
+        let device = self.device(device)?;
+        if (offer.deallocator(), offer.kind(), offer.context())
+            != (DEALLOCATOR, MemoryKind::Device, device.context()?.bits())
+        {
+            return Err(Error::unsupported("the memory is no buffer of the device's kept context"));
+        }
+        let raw = Raw::from_bits(offer.address());
+        // SAFETY: the offer is a buffer's reference, released here only once a commit makes it ours.
+        let mut memory = unsafe { Handle::new(raw.0, cl::release_mem_object) };
+        memory.is_owned = false;
+        Ok(Buffer::counted(device, memory, offer.size()))
+    }
+
+    fn commit(&self, buffer: &mut Buffer, ownership: Ownership) {
+        buffer.memory.is_owned = ownership.is_ours();
+    }
+}
