@@ -1,14 +1,15 @@
 //! The conformance suite.
 
-use hotbay_test_support::Site;
+use std::process::Command;
+
+use hotbay_test_support::Ran;
 use serde_json::{Value, json};
 
-use crate::{FILE, site_with};
+use crate::{FILE, on_a_small_gpu, site_with};
 
 /// The names of the checks that passed, when none failed.
-fn passes(site: &Site, more: &[&str]) -> Vec<Value> {
-    let file = site.plugin(FILE);
-    let report = site.run(&[&["check", "--json", file.to_str().unwrap()], more].concat()).json();
+fn passes(mut command: Command) -> Vec<Value> {
+    let report = Ran::of(command.args(["--json", &format!("plugins/{FILE}")])).json();
     let with = |result: &str| {
         let checks = report["checks"].as_array().unwrap().iter();
         checks.filter(|check| check["result"] == result).cloned().collect::<Vec<_>>()
@@ -20,7 +21,8 @@ fn passes(site: &Site, more: &[&str]) -> Vec<Value> {
 #[test]
 #[ignore = "needs PoCL"]
 fn it_passes_hotbay_check_with_nothing_important_skipped() {
-    let passed = passes(&site_with(json!({})), &[]);
+    let site = site_with(json!({}));
+    let passed = passes(site.command(&["check"]));
     let ops = passed.iter().filter(|name| name.as_str().unwrap().starts_with("ops/"));
     assert_eq!(ops.count(), 6 * 12);
     for name in [
@@ -38,6 +40,21 @@ fn it_passes_hotbay_check_with_nothing_important_skipped() {
 #[test]
 #[ignore = "needs PoCL"]
 fn the_work_groups_that_a_gpu_gets_compute_the_same() {
-    let passed = passes(&site_with(json!({ "work_group_size": 256 })), &["--only", "ops"]);
+    let site = site_with(json!({ "work_group_size": 256 }));
+    let passed = passes(site.command(&["check", "--only", "ops"]));
     assert!(passed.len() > 6 * 12, "{passed:?}");
+}
+
+#[test]
+#[ignore = "needs PoCL"]
+fn a_small_gpu_claims_no_f64_and_does_all_the_rest() {
+    let site = site_with(json!({}));
+    let passed = passes(on_a_small_gpu(&site, &["check", "--only", "ops,kernels"]));
+    let ops = passed.iter().filter_map(|name| name.as_str()?.strip_prefix("ops/"));
+    assert_eq!(ops.inspect(|op| assert!(!op.ends_with("f64"), "{op}")).count(), 6 * 11);
+    assert!(passed.contains(&json!("kernels/types")), "{passed:?}");
+
+    let site = site_with(json!({ "work_group_size": 256 }));
+    let refused = Ran::of(&mut on_a_small_gpu(&site, &["run", "--once"])).exits(2);
+    assert!(refused.stderr.contains("opencl:0 allows 64"), "{refused:?}");
 }

@@ -12,10 +12,11 @@ mod slow_work;
 mod swap_under_load;
 mod wrong_answers;
 
+use std::process::Command;
 use std::sync::Mutex;
 
 use hotbay::{Host, Kernel, KernelSource, Result, Stream};
-use hotbay_test_support::{Events, Site, built_library};
+use hotbay_test_support::{Events, Ran, Site, built_library};
 use serde_json::{Value, json};
 
 const FILE: &str = "libhotbay_opencl.so";
@@ -42,6 +43,16 @@ fn host(site: &Site) -> (Host, Events) {
     let (host, events) = site.host();
     host.accelerators().by_id("opencl:0").unwrap();
     (host, events)
+}
+
+/// The command, to which PoCL's device looks as `small_gpu.c` says.
+fn on_a_small_gpu(site: &Site, args: &[&str]) -> Command {
+    std::fs::write(site.path("gpu.c"), include_str!("small_gpu.c")).unwrap();
+    let build = "-shared -fPIC -o libgpu.so gpu.c -Wl,--no-as-needed -l:libOpenCL.so.1 -ldl";
+    Ran::of(Command::new("cc").args(build.split(' ')).current_dir(site.path(""))).exits(0);
+    let mut command = site.command(args);
+    command.env("OPENCL_DYLIB_PATH", site.path("libgpu.so"));
+    command
 }
 
 fn compile(stream: &Stream, source: &KernelSource) -> Result<Kernel> {
