@@ -87,7 +87,7 @@ impl Device {
         }
         let Info { id, platform, .. } = self.info;
         let make = || {
-            let properties = [cl::CL_CONTEXT_PLATFORM as isize, platform.bits() as isize, 0];
+            let properties = [cl::CL_CONTEXT_PLATFORM, platform.bits() as isize, 0];
             // It gets no callback, which would outlive this code.
             let made = cl::create_context(&[id.0], properties.as_ptr(), None, null_mut());
             made.doing("making a context").map(|context| Raw(context).bits())
