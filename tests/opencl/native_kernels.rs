@@ -7,7 +7,8 @@ use serde_json::json;
 use crate::{compile, host, site_with};
 
 const CODE: &str = "
-    __kernel void reverse(__global float *x, float scale, __global uint *count, __local float *row) {
+    __kernel void reverse(__global float *x, float scale, __global uint *count,
+                          __local float *row) {
         const size_t own = get_local_id(0), len = get_local_size(0);
         row[own] = x[get_global_id(0)];
         barrier(CLK_LOCAL_MEM_FENCE);

@@ -61,7 +61,8 @@ pub(crate) fn all() -> Result<Vec<Result<Info>>> {
     if found.is_empty() {
         return Err(no_device(
             format!("no OpenCL platform shows a device; there is {}", names.join(", ")),
-            "install the driver for this GPU, and let this user open it: on Linux, join the group `render`",
+            "install the driver for this GPU, and let this user open it: on Linux, join the \
+             group `render`",
         ));
     }
     // Like devices with no place on the bus are told apart by their order.

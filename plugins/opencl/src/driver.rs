@@ -42,7 +42,7 @@ pub(crate) fn failure(doing: &str, status: i32) -> Error {
             .with_code("driver-too-old")
             .with_help("install an ICD loader for OpenCL 1.2 or later"),
         _ => Error::fault(message).with_help(
-            "look for a kernel that leaves its buffers, and for the driver's words in the system's log",
+            "look for a kernel that leaves its buffers, and for the driver in the system's log",
         ),
     }
 }
@@ -91,7 +91,7 @@ pub(crate) struct Handle {
 impl Handle {
     /// # Safety
     ///
-    /// `raw` must be a reference that nothing else releases, and `release` the function for its type.
+    /// `raw` must be a reference that nothing else releases, and `release` must suit its type.
     pub(crate) unsafe fn new(raw: *mut c_void, release: Release) -> Self {
         Self { raw: Raw(raw), release, is_owned: true }
     }

@@ -1,4 +1,4 @@
-//! Builds and launches the backend's own kernels: built-in ops, and the loops round portable bodies.
+//! Builds and launches the backend's own kernels: built-in ops, and portable kernels' loops.
 
 use hotbay_plugin_api::driver::{self, PARTIALS_BYTES};
 use hotbay_plugin_api::{DataType, Result};

@@ -180,7 +180,7 @@ impl Handover for OpenCl {
             return Err(Error::unsupported("the memory is no buffer of the device's kept context"));
         }
         let raw = Raw::from_bits(offer.address());
-        // SAFETY: the offer is a buffer's reference, released here only once a commit makes it ours.
+        // SAFETY: the offer is a buffer's reference, released only once a commit makes it ours.
         let mut memory = unsafe { Handle::new(raw.0, cl::release_mem_object) };
         memory.is_owned = false;
         Ok(Buffer::counted(device, memory, offer.size()))

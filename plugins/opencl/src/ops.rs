@@ -53,7 +53,7 @@ impl Ops for OpenCl {
                 Value::count(len),
             ];
             let values = [places.map(Value::place).as_flattened(), &rest].concat();
-            // SAFETY: these are the parameters in `elementwise.cl`, and the host checked the ranges.
+            // SAFETY: `elementwise.cl` has these parameters, and the host checked the ranges.
             unsafe { loops::each(stream, &own.zip, len, &values) }
         };
         match op {
@@ -65,7 +65,7 @@ impl Ops for OpenCl {
                     [code(input), code(output), Value::count(matches!(op, Op::Max(_)).into())];
                 let values =
                     [&Value::place(rows.input)[..], &Value::place(rows.out), &rest].concat();
-                // SAFETY: these are the parameters in `elementwise.cl`, and the host checked the ranges.
+                // SAFETY: `elementwise.cl` has these parameters, and the host checked the ranges.
                 unsafe { loops::reduce(stream, &own.reduce, &values, (rows.rows, rows.cols)) }
             }
             Op::Matmul(op) => matmul(stream, &own.matmul, &op),

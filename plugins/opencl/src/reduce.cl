@@ -31,7 +31,8 @@ HB_KERNEL hb_reduce(HB_KERNEL_PARAMS, const i64 hb_rows, const i64 hb_cols, cons
         HB_BARRIER;
         for (int hb_width = HB_THREADS / 2; hb_width > 0; hb_width /= 2) {
             if (hb_lane < hb_width && hb_width < hb_lanes)
-                hb_values[HB_THREAD] = hb_combine(hb_values[HB_THREAD], hb_values[HB_THREAD + hb_width]);
+                hb_values[HB_THREAD] =
+                    hb_combine(hb_values[HB_THREAD], hb_values[HB_THREAD + hb_width]);
             HB_BARRIER;
         }
         if (hb_lane == 0 && hb_item < hb_items) {

@@ -145,7 +145,8 @@ fn sub_buffer(device: &Info, param: &Param, start: Span<'_, Buffer>, len: usize)
     let (Param { name, data_type, .. }, alignment) = (param, device.alignment);
     if !start.offset.is_multiple_of(alignment) {
         let message = format!(
-            "`{name}` starts {} bytes into its buffer, and this device needs a multiple of {alignment}",
+            "`{name}` starts {} bytes into its buffer, and this device needs a multiple of \
+             {alignment}",
             start.offset
         );
         return Err(
@@ -154,7 +155,7 @@ fn sub_buffer(device: &Info, param: &Param, start: Span<'_, Buffer>, len: usize)
     }
     let region = cl_buffer_region { origin: start.offset, size: len * data_type.size() };
     let (whole, region) = (start.buffer.memory.raw(), (&raw const region).cast());
-    // SAFETY: the buffer lives, the region is read during the call, and the result is ours to release.
+    // SAFETY: the buffer and the region live, and the result is ours to release.
     unsafe {
         let made = memory::create_sub_buffer(whole, 0, CL_BUFFER_CREATE_TYPE_REGION, region);
         Ok(Handle::new(made.doing("taking a range of a buffer")?, memory::release_mem_object))

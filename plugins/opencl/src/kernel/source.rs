@@ -33,7 +33,8 @@ pub(super) fn compile(device: &Device, source: &KernelSource) -> Result<Function
     };
     let params = params.join(", ");
     let whole = format!(
-        "{body}#line 1 \"loops\"\n#define HB_KERNEL_PARAMS {params}\n#define HB_UNPACK {unpack}\n{kernel}"
+        "{body}#line 1 \"loops\"\n#define HB_KERNEL_PARAMS {params}\n\
+         #define HB_UNPACK {unpack}\n{kernel}"
     );
     loops::build(device, &whole)?.function(entry)
 }

@@ -1,5 +1,5 @@
-// A group computes TILE by TILE results, DEPTH terms at a time, from copies in local memory. The tile
-// is cut into patches of four rows of one vector, which the group's work-items take in turns.
+// A group computes TILE by TILE results, DEPTH terms at a time, from copies in local memory. The
+// tile is cut into patches of four rows of one vector, which the group's work-items take in turns.
 #define TILE 64
 #define DEPTH (128 / MATH_BYTES)
 
@@ -65,7 +65,7 @@ HB_KERNEL matmul(Array a, i64 a_offset, i64 a_leading, i64 a_stride,
         const int rows = HB_LEAST(m - top, TILE), cols = HB_LEAST(n - side, TILE);
         union { Vector whole; Math part[WIDTH]; } sums[TURNS][4];
         for (int turn = 0; turn < TURNS; turn++)
-            sums[turn][0].whole = sums[turn][1].whole = sums[turn][2].whole = sums[turn][3].whole = 0;
+            for (int row = 0; row < 4; row++) sums[turn][row].whole = 0;
 
         for (i64 done = 0; done < k; done += DEPTH) {
             const int terms = HB_LEAST(k - done, DEPTH);

@@ -1,5 +1,5 @@
 // One family of element types, whose members are told apart by their codes at run time:
-//   Math, MATH_BYTES  the type of arithmetic, and its size; unsigned for integers, so that they wrap
+//   Math, MATH_BYTES  the type of arithmetic, and its size; unsigned for integers, so they wrap
 //   get, put          read and write an element of an array
 //   from_bits         the element at the start of eight bytes
 //   lowest, exceeds   the order of a maximum
