@@ -5,6 +5,7 @@ mod device;
 mod kernel;
 mod memory;
 mod ops;
+mod scratch;
 mod stream;
 mod workers;
 

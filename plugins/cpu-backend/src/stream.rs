@@ -11,7 +11,7 @@ use crate::workers::{Task, Workers};
 use crate::{Cpu, lock};
 
 /// Work estimated at up to this many nanoseconds is cheaper to do than to hand to a worker.
-const INLINE_NANOSECONDS: usize = 10_000;
+const INLINE_NANOSECONDS: usize = 50_000;
 
 /// A queue of work.
 pub struct Stream {

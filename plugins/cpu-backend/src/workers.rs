@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use hotbay_plugin_api::{Error, Result, catch_panic};
 
 use crate::lock;
+use crate::scratch::{Scratch, Shelf};
 
 /// How long to look for more work before sleeping: about what being woken costs.
 const PATIENCE: Duration = Duration::from_micros(100);
@@ -36,6 +37,7 @@ pub(crate) struct Workers {
     /// The length of `State::tasks`, to be read without the lock.
     waiting: AtomicUsize,
     wake: Condvar,
+    shelf: Shelf,
 }
 
 #[derive(Default)]
@@ -47,7 +49,12 @@ struct State {
 
 impl Workers {
     pub(crate) fn new(count: usize) -> Self {
-        Self { count, state: Mutex::default(), waiting: AtomicUsize::new(0), wake: Condvar::new() }
+        let (state, waiting, wake, shelf) = Default::default();
+        Self { count, state, waiting, wake, shelf }
+    }
+
+    pub(crate) fn scratch(&self) -> Scratch<'_> {
+        self.shelf.take()
     }
 
     pub(crate) fn count(&self) -> usize {

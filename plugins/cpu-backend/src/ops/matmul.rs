@@ -1,8 +1,9 @@
-//! The matrix product: `gemm` for floats, and a plain loop for integers and tiny shapes.
+//! The matrix product: blocked for floats, and a plain loop for integers.
 
-use std::ops::Range;
+mod blocked;
+mod strip;
 
-use hotbay_plugin_api::{Error, Matmul, Matrix, Result};
+use hotbay_plugin_api::{DataType, Matmul, Matrix, Result, bf16, f16};
 
 use super::number::{Arithmetic, Number};
 use super::vectorized;
@@ -10,28 +11,30 @@ use crate::memory::Place;
 use crate::stream::Stream;
 use crate::workers::Workers;
 
-/// Up to this many multiplications, a product takes the plain loop.
-const TINY: usize = 4096;
 /// The fewest multiplications that are worth a second worker.
-const SHARED_FROM: usize = 1 << 20;
+const SHARED_FROM: usize = 1 << 19;
 
 pub(super) fn submit<T: Number, O: Number<Wide = T::Wide>>(
     stream: &mut Stream,
     op: Matmul<Place>,
 ) -> Result<()> {
     let work = multiplications(&op);
-    if work <= TINY || op.k == 0 || !T::TYPE.is_float() {
-        return stream.submit(work, move |workers| plain::<T, O>(workers, &op));
-    }
-    // Never on the caller's thread: `gemm` keeps a large buffer for each thread that it has run
-    // on, which only a thread that ends before the plugin is unloaded gives back.
-    stream.submit(usize::MAX, move |workers| {
-        if T::TYPE == T::TYPE.computed_as() {
-            blocked::<T::Wide>(workers, &op)
-        } else {
-            through_f32::<T, O>(workers, &op)
+    let blocked: fn(&Workers, &Matmul<Place>) -> Result<()> = match (T::TYPE, O::TYPE) {
+        _ if op.k == 0 || !T::TYPE.is_float() => {
+            return stream.submit(work, move |workers| plain::<T, O>(workers, &op));
         }
-    })
+        (DataType::F16, DataType::F16) => blocked::multiply::<f16, f16>,
+        (DataType::F16, _) => blocked::multiply::<f16, f32>,
+        (DataType::Bf16, DataType::Bf16) => blocked::multiply::<bf16, bf16>,
+        (DataType::Bf16, _) => blocked::multiply::<bf16, f32>,
+        (DataType::F32, _) => blocked::multiply::<f32, f32>,
+        _ => blocked::multiply::<f64, f64>,
+    };
+    // A thin product is bound by moving its operands, not by multiplying them.
+    let Matmul { m, k, n, batch, .. } = op;
+    let moved = batch.saturating_mul(m * k + k * n + m * n);
+    let nanoseconds = (work / 256).saturating_add(moved / 8).saturating_mul(size_of::<T::Wide>());
+    stream.submit(nanoseconds, move |workers| blocked(workers, &op))
 }
 
 fn multiplications(op: &Matmul<Place>) -> usize {
@@ -99,107 +102,4 @@ fn plain<T: Number, O: Number<Wide = T::Wide>>(
             },
         );
     })
-}
-
-/// Runs `gemm` on operands that are all of `W`, which is f32 or f64.
-fn blocked<W: Arithmetic>(workers: &Workers, op: &Matmul<Place>) -> Result<()> {
-    let hands = (multiplications(op) / SHARED_FROM).clamp(1, workers.count());
-    // Whole products if there are enough of them; else slabs of each along its longer side.
-    let slabs = if op.batch.is_multiple_of(hands) || op.batch >= 4 * hands { 1 } else { hands };
-    let side = op.m.max(op.n);
-    let thickness = side.div_ceil(slabs).next_multiple_of(16);
-    let slabs = side.div_ceil(thickness);
-    let tiles = op.batch * slabs;
-    workers.split(tiles, if hands == 1 { tiles } else { tiles.div_ceil(4 * hands) }, |tiles| {
-        for tile in tiles {
-            let start = tile % slabs * thickness;
-            let slab = start..side.min(start + thickness);
-            let (rows, cols) = if op.m >= op.n { (slab, 0..op.n) } else { (0..op.m, slab) };
-            // SAFETY: the tiles lie inside the result and do not overlap.
-            unsafe { multiply_tile::<W>(op, tile / slabs, rows, cols) };
-        }
-    })
-}
-
-/// # Safety
-///
-/// The tile must lie inside the result, and no other thread may use it.
-unsafe fn multiply_tile<W: Arithmetic>(
-    op: &Matmul<Place>,
-    batch: usize,
-    rows: Range<usize>,
-    cols: Range<usize>,
-) {
-    let (alpha, beta) = scales::<W>(op);
-    let [a, b, c] = [op.a, op.b, op.c].map(|matrix| {
-        let (row, col) = matrix.steps();
-        (row as isize, col as isize)
-    });
-    // SAFETY: see `Place`, and the caller's promise. `gemm` calls our beta alpha, and the reverse.
-    unsafe {
-        gemm::gemm::<W>(
-            rows.len(),
-            cols.len(),
-            op.k,
-            element(&op.c, batch, rows.start, cols.start),
-            c.1,
-            c.0,
-            beta != W::ZERO,
-            element(&op.a, batch, rows.start, 0),
-            a.1,
-            a.0,
-            element(&op.b, batch, 0, cols.start),
-            b.1,
-            b.0,
-            beta,
-            alpha,
-            false,
-            false,
-            false,
-            gemm::Parallelism::None,
-        );
-    }
-}
-
-/// Multiplies half types by way of dense f32 copies, so that each result is rounded once.
-fn through_f32<T: Number, O: Number<Wide = T::Wide>>(
-    workers: &Workers,
-    op: &Matmul<Place>,
-) -> Result<()> {
-    let Matmul { m, k, n, .. } = *op;
-    let scratch = |len: usize| {
-        let mut values = Vec::new();
-        values
-            .try_reserve_exact(len)
-            .map_err(|_| Error::out_of_memory("no room for an f32 copy of a matrix"))?;
-        values.resize(len, T::Wide::ZERO);
-        Ok::<_, Error>(values)
-    };
-    let (mut a, mut b, mut c) = (scratch(m * k)?, scratch(k * n)?, scratch(m * n)?);
-    let dense = |values: &mut [T::Wide], leading| Matrix {
-        data: Place::of_slice(values),
-        transposed: false,
-        leading,
-        stride: 0,
-    };
-    for batch in 0..op.batch {
-        for (copy, matrix, cols) in [(&mut a, &op.a, k), (&mut b, &op.b, n)] {
-            for (row, values) in copy.chunks_mut(cols).enumerate() {
-                for (col, value) in values.iter_mut().enumerate() {
-                    // SAFETY: see `Place`. The index is inside the matrix.
-                    *value = unsafe { element::<T>(matrix, batch, row, col).read() }.widen();
-                }
-            }
-        }
-        let (a, b, product) = (dense(&mut a, k), dense(&mut b, n), dense(&mut c, n));
-        blocked::<T::Wide>(
-            workers,
-            &Matmul { batch: 1, alpha: 1.0, beta: 0.0, a, b, c: product, ..*op },
-        )?;
-        for (index, &dot) in c.iter().enumerate() {
-            // SAFETY: see `Place`. The index is inside the result, which only this thread writes.
-            unsafe { finish(element::<O>(&op.c, batch, index / n, index % n), dot, scales(op)) };
-        }
-    }
-    Ok(())
 }

@@ -13,6 +13,7 @@ pub(super) trait Number: Element {
 /// f32, f64, i64 and u64. Integers wrap.
 pub(super) trait Arithmetic: Number<Wide = Self> + Default {
     const ZERO: Self;
+    const ONE: Self;
     const LOWEST: Self;
     fn plus(self, other: Self) -> Self;
     fn times(self, other: Self) -> Self;
@@ -60,6 +61,7 @@ macro_rules! float_arithmetic {
     ($($type:ty),*) => {$(
         impl Arithmetic for $type {
             const ZERO: Self = 0.0;
+            const ONE: Self = 1.0;
             const LOWEST: Self = Self::NEG_INFINITY;
             #[inline(always)]
             fn plus(self, other: Self) -> Self {
@@ -85,6 +87,7 @@ macro_rules! integer_arithmetic {
     ($($type:ty),*) => {$(
         impl Arithmetic for $type {
             const ZERO: Self = 0;
+            const ONE: Self = 1;
             const LOWEST: Self = Self::MIN;
             #[inline(always)]
             fn plus(self, other: Self) -> Self {
