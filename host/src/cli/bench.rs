@@ -1,21 +1,44 @@
 //! `hotbay bench`.
 
+mod arrays;
+mod calls;
+mod clock;
+mod start;
+mod swaps;
+
+use std::path::PathBuf;
 use std::time::Duration;
 
-use hotbay::{Accelerator, Builder, Code, Error, Host, Result};
-use serde_json::json;
+use hotbay::{Accelerator, Builder, Code, Error, ErrorKind, Host, Result, Stream};
+use serde_json::{Value, json};
 
-use crate::Outcome;
 use crate::output::{Output, Progress, row};
+use crate::{Common, Outcome};
 
-/// Each figure is the median of this many runs.
-const RUNS: usize = 21;
+type Benchmark = fn(&Setting) -> Result<Figure>;
 
-/// Each benchmark's name, its number of buffers, and their size in all.
-const SWAPS: [(&str, usize, usize); 3] = [
-    ("swap-pause-4mib", 1000, 4 << 20),
-    ("swap-pause-4gib", 1000, 4 << 30),
-    ("swap-pause-100k-buffers", 100_000, 4 << 20),
+const BENCHMARKS: [(&str, Benchmark); 21] = [
+    ("call-bare", calls::bare),
+    ("call-host", |setting| calls::hosted(setting, 1)),
+    ("call-host-2-threads", |setting| calls::hosted(setting, 2)),
+    ("swap-pause-4mib", |setting| swaps::pause(setting, 1000, 4 << 20)),
+    ("swap-pause-4gib", |setting| swaps::pause(setting, 1000, 4 << 30)),
+    ("swap-pause-100k-buffers", |setting| swaps::pause(setting, 100_000, 4 << 20)),
+    ("matmul-f32-64", |setting| arrays::matmul::<f32>(setting, 64)),
+    ("matmul-f32-256", |setting| arrays::matmul::<f32>(setting, 256)),
+    ("matmul-f32-1024", |setting| arrays::matmul::<f32>(setting, 1024)),
+    ("matmul-f32-2048", |setting| arrays::matmul::<f32>(setting, 2048)),
+    ("matmul-f64-64", |setting| arrays::matmul::<f64>(setting, 64)),
+    ("matmul-f64-256", |setting| arrays::matmul::<f64>(setting, 256)),
+    ("matmul-f64-1024", |setting| arrays::matmul::<f64>(setting, 1024)),
+    ("matmul-f64-2048", |setting| arrays::matmul::<f64>(setting, 2048)),
+    ("sum-f32-16m", |setting| arrays::sum(setting, 1 << 24)),
+    ("map-f32-16m", |setting| arrays::map(setting, 1 << 24)),
+    ("launch-and-wait", |setting| arrays::map(setting, 1)),
+    ("axpy-f32-16m", |setting| arrays::axpy(setting, 1 << 24)),
+    ("copy-256mib", |setting| arrays::copy(setting, 256 << 20)),
+    ("memory-bandwidth", |setting| arrays::memcpy(setting, 256 << 20)),
+    ("start-warm", start::warm),
 ];
 
 #[derive(clap::Args)]
@@ -23,63 +46,145 @@ pub struct Args {
     /// The device, such as cpu:0 [default: the best]
     #[arg(long, value_name = "ID")]
     device: Option<String>,
-    /// Run only the benchmarks whose name contains this
-    #[arg(long, value_name = "TEXT", default_value = "", hide_default_value = true)]
-    only: String,
+    /// Run only the benchmark of this name, or else those whose name contains it; repeatable
+    #[arg(long, value_name = "TEXT")]
+    only: Vec<String>,
+    /// Be the new process whose first result is timed
+    #[arg(long, hide = true)]
+    child: bool,
 }
 
-pub fn run(builder: Builder, args: &Args, out: &Output) -> Outcome {
-    let chosen: Vec<_> = SWAPS.into_iter().filter(|(name, ..)| name.contains(&args.only)).collect();
-    if chosen.is_empty() {
-        let message = format!("no benchmark's name contains {:?}", args.only);
-        return Err(Error::new(Code::INVALID_ARGUMENT, message, crate::USAGE));
+/// What the benchmarks run on.
+struct Setting<'a> {
+    common: &'a Common,
+    host: &'a Host,
+    accelerator: Accelerator,
+    stream: Stream,
+}
+
+impl Setting<'_> {
+    /// The plugin that serves the device, unless its backend is built in.
+    fn file(&self) -> Option<PathBuf> {
+        let mut plugins = self.host.status().plugins.into_iter();
+        plugins.find(|plugin| plugin.id == self.accelerator.plugin())?.serving?.path
     }
+
+    /// Leaves a benchmark out, unless the device has room for `bytes` and a quarter more.
+    fn need_room(&self, bytes: usize) -> Result<()> {
+        if self.accelerator.free_memory().is_ok_and(|free| free < bytes as u64 / 4 * 5) {
+            return Err(left_out("the device has too little free memory"));
+        }
+        Ok(())
+    }
+}
+
+fn left_out(reason: &str) -> Error {
+    Error::new(Code::UNSUPPORTED, reason, "")
+}
+
+fn ensure_right(is_right: bool, what: &str) -> Result<()> {
+    let wrong = || Error::new(Code::WRONG_ANSWER, what, "tell the backend's author");
+    if is_right { Ok(()) } else { Err(wrong()) }
+}
+
+/// A benchmark's result.
+struct Figure {
+    seconds: f64,
+    work: Option<Work>,
+}
+
+#[derive(Clone, Copy)]
+enum Work {
+    Flops(usize),
+    /// Read and written.
+    Bytes(usize),
+}
+
+impl From<Duration> for Figure {
+    fn from(median: Duration) -> Self {
+        Self { seconds: median.as_secs_f64(), work: None }
+    }
+}
+
+impl Figure {
+    fn of(median: Duration, work: Work) -> Self {
+        Self { work: Some(work), ..median.into() }
+    }
+
+    fn json(&self, name: &str) -> Value {
+        let mut object = json!({ "name": name, "median_seconds": self.seconds });
+        match self.work {
+            Some(Work::Flops(flops)) => object["flops"] = flops.into(),
+            Some(Work::Bytes(bytes)) => object["bytes"] = bytes.into(),
+            None => {}
+        }
+        object
+    }
+
+    fn rate(&self) -> String {
+        let billions = |count: usize| count as f64 / self.seconds / 1e9;
+        match self.work {
+            Some(Work::Flops(flops)) => format!("{:.1} GFLOP/s", billions(flops)),
+            Some(Work::Bytes(bytes)) => format!("{:.1} GB/s", billions(bytes)),
+            None => String::new(),
+        }
+    }
+}
+
+fn is_chosen(name: &str, text: &str) -> bool {
+    let is_a_name = BENCHMARKS.iter().any(|(name, _)| *name == text);
+    if is_a_name { name == text } else { name.contains(text) }
+}
+
+fn select(builder: Builder, args: &Args) -> Result<(Host, Accelerator)> {
     let host = builder.start()?;
     let all = host.accelerators();
     let accelerator = args.device.as_ref().map_or_else(|| all.best(), |id| all.by_id(id))?;
+    Ok((host, accelerator))
+}
+
+pub fn run(common: &Common, args: &Args, out: &Output) -> Outcome {
+    if args.child {
+        return start::child(common, args, out);
+    }
+    if let Some(text) =
+        args.only.iter().find(|text| !BENCHMARKS.iter().any(|(name, _)| is_chosen(name, text)))
+    {
+        let message = format!("no benchmark's name contains {text:?}");
+        return Err(Error::new(Code::INVALID_ARGUMENT, message, crate::USAGE));
+    }
+    let (host, accelerator) = select(common.builder(), args)?;
+    let stream = accelerator.create_context()?.create_stream()?;
+    let setting = Setting { common, host: &host, accelerator, stream };
     let (progress, mut results) = (Progress::new(), Vec::new());
-    for (name, buffers, bytes) in chosen {
-        progress.show(name);
-        if accelerator.free_memory().is_ok_and(|free| free < bytes as u64 / 4 * 5) {
-            tracing::warn!("{name} was left out: {} has too little free memory", accelerator.id());
-            continue;
+    for (name, benchmark) in BENCHMARKS {
+        if args.only.is_empty() || args.only.iter().any(|text| is_chosen(name, text)) {
+            progress.show(name);
+            match benchmark(&setting) {
+                Ok(figure) => results.push((name, figure)),
+                Err(error) if is_beyond_the_device(&error) => {
+                    tracing::warn!("{name} was left out: {}", error.message());
+                }
+                Err(error) => {
+                    let message = format!("{name}: {}", error.message());
+                    return Err(Error::new(error.code().clone(), message, error.help()));
+                }
+            }
         }
-        results.push((name, swap_pause(&host, &accelerator, buffers, bytes)?));
     }
     drop(progress);
     if out.json {
-        let of = |(name, median): &(_, Duration)| json!({ "name": name, "median_seconds": median.as_secs_f64() });
-        out.document(&results.iter().map(of).collect::<Vec<_>>());
+        out.document(&results.iter().map(|(name, figure)| figure.json(name)).collect::<Vec<_>>());
     } else {
-        let rows = results.iter().map(|(name, median)| row([name, &format!("{median:.1?}")]));
-        out.table("", [row([&"NAME", &"MEDIAN"])].into_iter().chain(rows));
+        let rows = results.iter().map(|(name, figure)| {
+            row([name, &format!("{:.1?}", Duration::from_secs_f64(figure.seconds)), &figure.rate()])
+        });
+        out.table("", [row([&"NAME", &"MEDIAN", &"RATE"])].into_iter().chain(rows));
     }
     Ok(true)
 }
 
-/// How long the gates stay closed while the backend is swapped for itself, with no work in flight.
-fn swap_pause(
-    host: &Host,
-    accelerator: &Accelerator,
-    count: usize,
-    bytes: usize,
-) -> Result<Duration> {
-    let stream = accelerator.create_context()?.create_stream()?;
-    let len = bytes / count / size_of::<u32>();
-    let filled = |value: u32| {
-        let mut buffer = stream.alloc(len)?;
-        stream.fill(&mut buffer, value).map(|()| buffer)
-    };
-    let buffers = (0..count as u32).map(filled).collect::<Result<Vec<_>>>()?;
-    stream.synchronize()?;
-    let pauses = (0..RUNS).map(|_| Ok(host.reload(accelerator.plugin())?.pause));
-    let mut pauses = pauses.collect::<Result<Vec<_>>>()?;
-    for (value, buffer) in (0..).zip(&buffers) {
-        if stream.download(buffer.slice(len - 1..)?)? != [value] {
-            let message = "a buffer lost its contents in a swap";
-            return Err(Error::new(Code::WRONG_ANSWER, message, "tell the backend's author"));
-        }
-    }
-    pauses.sort();
-    Ok(pauses[RUNS / 2])
+fn is_beyond_the_device(error: &Error) -> bool {
+    matches!(error.kind(), ErrorKind::Unsupported | ErrorKind::OutOfMemory)
+        || *error.code() == Code::RESTART_REQUIRED
 }

@@ -21,7 +21,7 @@ mod ops;
 mod streams;
 mod threads;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use clap::ValueEnum;
@@ -32,7 +32,10 @@ use serde_json::{Value, json};
 
 use crate::Outcome;
 use crate::output::{Output, Progress};
-use report::{Check, Reporter, Stop, Verdict};
+pub use number::sample;
+use report::{Check, Reporter, Verdict};
+pub use report::{Checked, Stop};
+pub use rig::Rig;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -94,7 +97,7 @@ impl Group {
 
 /// The plugin under test.
 #[derive(Clone, Serialize, Deserialize)]
-struct Subject {
+pub struct Subject {
     file: PathBuf,
     manifest: Manifest,
     /// Its settings, with their defaults.
@@ -102,6 +105,26 @@ struct Subject {
     /// A folder that is removed when the suite ends.
     scratch: PathBuf,
     timeout: Duration,
+}
+
+/// Loads `file` into this process, and lends `work` a stream on one of its devices.
+pub fn on_bare_device<T>(
+    builder: &Builder,
+    file: &Path,
+    stable_id: &str,
+    work: impl FnOnce(&Rig) -> Checked<T>,
+) -> Checked<T> {
+    let subject = Subject {
+        file: file.to_owned(),
+        manifest: serde_json::from_value(hotbay::inspect(file)?).expect("`inspect` has checked it"),
+        config: builder.plugin_config(file)?,
+        scratch: PathBuf::new(),
+        timeout: Duration::MAX,
+    };
+    session::need_overlap(&subject)?;
+    let plugin = session::Plugin::load(&subject)?;
+    let session = session::Session::running(&plugin)?;
+    work(&Rig::new(&session, session.device(stable_id)?)?)
 }
 
 pub fn run(builder: &Builder, args: &Args, out: &Output) -> Outcome {

@@ -14,6 +14,7 @@ mod new;
 mod output;
 mod run;
 
+use std::ffi::OsString;
 use std::io::IsTerminal;
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -78,7 +79,7 @@ enum Command {
     Doctor,
     /// Run an operation on .npy arrays
     Compute(compute::Args),
-    /// Measure how long a swap holds calls back
+    /// Measure calls, swaps, ops, kernels and start-up on one device
     Bench(bench::Args),
     /// Write a working backend to start from
     New(new::Args),
@@ -112,6 +113,16 @@ impl Common {
         }
         builder.builtin(!self.no_builtin)
     }
+
+    /// The arguments that give another process the same builder.
+    fn host_arguments(&self) -> Vec<OsString> {
+        let dirs = self.plugins.iter().map(|dir| ("--plugins=", dir.into()));
+        let config = self.config.iter().map(|file| ("--config=", file.into()));
+        let policy = self.policy.iter().map(|policy| ("--policy=", policy.to_string().into()));
+        let no_builtin = self.no_builtin.then(|| ("--no-builtin", OsString::new()));
+        let pairs = dirs.chain(config).chain(policy).chain(no_builtin);
+        pairs.map(|(flag, value)| [flag.into(), value].into_iter().collect()).collect()
+    }
 }
 
 /// Whether the job was done. An `Err` is printed; a `false` has been explained already.
@@ -137,7 +148,7 @@ fn main() -> ExitCode {
         }
         Command::Doctor => doctor::run(builder, out),
         Command::Compute(args) => compute::run(builder, args, out),
-        Command::Bench(args) => bench::run(builder, &args, out),
+        Command::Bench(args) => bench::run(&common, &args, out),
         Command::New(args) => new::run(&args, out),
         Command::Check(args) => check::run(&builder, &args, out),
         Command::Install { file } => install::run(&builder, &file, out),

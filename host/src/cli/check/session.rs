@@ -245,8 +245,11 @@ impl<'a> Session<'a> {
 
     /// This instance's handle for the hardware that another instance listed.
     pub fn same_as(&self, device: &Device) -> Checked<Device> {
-        let id = &device.facts.stable_id;
-        let found = self.devices()?.into_iter().find(|own| own.facts.stable_id == *id);
+        self.device(&device.facts.stable_id)
+    }
+
+    pub fn device(&self, id: &str) -> Checked<Device> {
+        let found = self.devices()?.into_iter().find(|own| own.facts.stable_id == id);
         found.ok_or_else(|| {
             Stop::Failed(format!("a second instance has no device with the stable id {id:?}"))
         })

@@ -1,0 +1,81 @@
+//! The cost of one call: an `add` of one element.
+
+use std::sync::Barrier;
+use std::time::Duration;
+
+use hotbay::plugin_api::abi;
+use hotbay::{Code, DataType, Error, OpName, Result};
+
+use super::{Figure, Setting, clock, ensure_right, left_out};
+use crate::check::{self, Checked, Rig, Stop};
+
+/// Calls between two looks at the clock. The work is waited for after each such batch.
+const BATCH: u32 = 10_000;
+const TERMS: [f32; 2] = [1.25, 2.5];
+const SUM: f32 = TERMS[0] + TERMS[1];
+
+fn per_call(batch: Duration) -> Figure {
+    Figure { seconds: batch.as_secs_f64() / f64::from(BATCH), work: None }
+}
+
+/// Through the public API, on `threads` threads that each have a stream. The slowest counts.
+pub fn hosted(setting: &Setting, threads: usize) -> Result<Figure> {
+    let together = Barrier::new(threads);
+    let caller = || {
+        together.wait();
+        let stream = setting.stream.context().create_stream()?;
+        let (a, b) = (stream.upload(&TERMS[..1])?, stream.upload(&TERMS[1..])?);
+        let mut out = stream.alloc_zeroed(1)?;
+        let median = clock::median(|| {
+            (0..BATCH).try_for_each(|_| stream.add(&a, &b, &mut out))?;
+            stream.synchronize()
+        })?;
+        ensure_right(stream.download(&out)? == [SUM], "the sum is wrong").map(|()| median)
+    };
+    let medians = std::thread::scope(|scope| {
+        let callers: Vec<_> = (0..threads).map(|_| scope.spawn(caller)).collect();
+        let ended = callers.into_iter().map(|caller| caller.join().expect("it does not panic"));
+        ended.collect::<Result<Vec<_>>>()
+    });
+    Ok(per_call(medians?.into_iter().max().unwrap_or_default()))
+}
+
+/// Straight through the plugin's table, on an instance of its own.
+pub fn bare(setting: &Setting) -> Result<Figure> {
+    let file = setting.file().ok_or_else(|| left_out("it needs a plugin file"))?;
+    if !setting.accelerator.supports(&OpName::ADD, DataType::F32, DataType::F32) {
+        return Err(left_out("the device has no add for f32"));
+    }
+    let stable_id = &setting.accelerator.facts().stable_id;
+    let batch = check::on_bare_device(&setting.common.builder(), &file, stable_id, bare_batch);
+    batch.map(per_call).map_err(into_error)
+}
+
+fn into_error(stop: Stop) -> Error {
+    match stop {
+        Stop::Skipped(reason) => left_out(&reason),
+        Stop::Failed(cause) => Error::new(Code::BACKEND_FAULT, cause, "run `hotbay check` on it"),
+    }
+}
+
+fn bare_batch(rig: &Rig) -> Checked<Duration> {
+    unsafe extern "C" fn ignore(_: *mut (), _: abi::Bytes, _: abi::Bytes, _: abi::Bytes) {}
+    let [a, b] = TERMS.map(|term| rig.input(&term.to_ne_bytes(), size_of::<f32>()));
+    let (a, b, out) = (a?, b?, rig.output(&[0; 4], size_of::<f32>())?);
+    let data_type = DataType::F32.code();
+    let add =
+        abi::BinaryDescriptor { flags: 0, data_type, len: 1, a: a.at(0), b: b.at(0), out: out.at(0) };
+    let run = rig.session.tables().ops.expect("the device has an op").run;
+    let (instance, size) = (rig.session.instance(), size_of_val(&add) as u64);
+    let sink = abi::ErrorSink { context: std::ptr::null_mut(), report: ignore };
+    let median = clock::median(|| {
+        let all_taken = (0..BATCH).all(|_| {
+            let add = (&raw const add).cast();
+            // SAFETY: the ABI's contract. The arrays are live, and only this thread has the stream.
+            unsafe { run(instance, rig.stream, abi::OP_ADD, add, size, sink) == abi::STATUS_OK }
+        });
+        ensure_right(all_taken, "a call failed")?;
+        rig.sync().map_err(into_error)
+    })?;
+    out.expect(&SUM.to_ne_bytes()).map(|()| median)
+}
