@@ -13,7 +13,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-pub(crate) use admit::{Candidate, Refusal, admit};
+pub(crate) use admit::{Candidate, Refusal, admit, config_of};
 pub use plugin::inspect;
 pub(crate) use plugin::{Origin, Plugin};
 pub(crate) use scan::{Scanner, is_library};

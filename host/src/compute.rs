@@ -33,7 +33,7 @@ pub use context::Context;
 pub(crate) use device::Device;
 pub use event::StreamEvent;
 pub use kernel::{Arg, Extent, Grid, Kernel};
-pub(crate) use known_answers::{check_known_answers, spot_check};
+pub(crate) use known_answers::{check_known_answers, rehearse_swap, spot_check};
 pub use lease::Lease;
 pub use matmul::Matmul;
 pub(crate) use migrate::{Leftovers, Moved, Prepared};

@@ -6,7 +6,7 @@
 //! |---|---|
 //! | `i8` to `u64`, `f32`, `f64` | the element types; half types are stored as `u16` |
 //! | `HB_PARAMS`, `HB_ARGS` | the [`slots`], as a parameter list and as an argument list |
-//! | `hb_element(HB_ARGS, i, row, col)` | runs the body: a map stores, a reduction returns |
+//! | `hb_element(HB_ARGS, i, row, col, cols)` | runs the body: a map stores, a reduction returns |
 //! | `hb_acc`, `HB_IDENTITY`, `hb_combine(a, b)` | a reduction's type, start and step |
 //! | `hb_store(HB_ARGS, row, value)` | stores a reduction's result |
 
@@ -156,7 +156,8 @@ pub fn translate(source: &KernelSource, dialect: Dialect, math: &str) -> Result<
         }
     };
     lines.push(format!(
-        "HB_FN {result} hb_element(HB_PARAMS, const i64 i, const i64 row, const i64 col) {{"
+        "HB_FN {result} hb_element(HB_PARAMS, const i64 i, const i64 row, const i64 col, \
+         const i64 cols) {{"
     ));
     lines.extend(source.params.iter().map(|param| local(param, dialect)));
     lines.push("    {".to_owned());

@@ -57,6 +57,8 @@ fn a_fault_at_any_step_changes_nothing() {
         (new().script("kernels", json!(false)), "missing-capability", "jit"),
         (new().fault("compile-mine", "fault"), "backend-fault", "rebuilding a kernel"),
         (new().fault_after(2, "create_stream", "fault"), "backend-fault", "create_stream"),
+        (new().fault("adopt", "abort"), "probe-crashed", "while swapping"),
+        (new().fault("describe", "abort"), "probe-crashed", "while swapping"),
         (new().fault_after(0, "adopt", "fault"), "backend-fault", "handing a buffer over"),
         (new().fault_after(7, "adopt", "panic"), "panic", "handing a buffer over"),
         (copying().script("memory_limit", json!(500_000)), "out-of-memory", "copying a buffer"),

@@ -20,6 +20,7 @@ mod process_limits;
 mod racing_streams;
 mod selection;
 mod staging;
+mod stalled_runtimes;
 mod unloading;
 mod wrong_arithmetic;
 

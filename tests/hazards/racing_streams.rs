@@ -20,10 +20,10 @@ pub(crate) fn slow_kernel(stream: &Stream) -> Kernel {
 }
 
 /// Holds a stream's queue still until it is dropped, so that no test depends on timing.
-struct Brake(Arc<AtomicU32>);
+pub(crate) struct Brake(Arc<AtomicU32>);
 
 impl Brake {
-    fn on(stream: &Stream) -> Self {
+    pub(crate) fn on(stream: &Stream) -> Self {
         let body = "while (!__atomic_load_n((u32 *)flag, __ATOMIC_ACQUIRE)); out = 0";
         let kernel =
             compile(stream, &KernelSource::map(body).scalar::<u64>("flag").output::<u8>("out"));

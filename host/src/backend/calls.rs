@@ -285,6 +285,10 @@ impl Instance {
         }
     }
 
+    pub(crate) fn has_handover(&self) -> bool {
+        self.image.tables.handover.is_some()
+    }
+
     pub(crate) fn has_native(&self) -> bool {
         self.image.tables.native.is_some()
     }

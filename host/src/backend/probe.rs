@@ -10,7 +10,7 @@ use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
 
-use hotbay_plugin_api::Cache;
+use hotbay_plugin_api::{Cache, ErrorKind, SwapMode};
 use serde::{Deserialize, Serialize};
 
 use super::Staged;
@@ -38,6 +38,8 @@ pub(crate) struct ProbeRequest {
     pub(crate) file: PathBuf,
     pub(crate) siblings: Vec<Sibling>,
     pub(crate) config: String,
+    /// Two generations of it may run side by side.
+    pub(crate) overlaps: bool,
     progress: PathBuf,
 }
 
@@ -48,12 +50,20 @@ pub(crate) enum Trial {
     Starting,
     Computing,
     Unloading,
+    Swapping,
     Passed,
-    WrongAnswer(String),
-    /// It crashed, and the system's loader caught that.
-    Crashed(String),
-    /// It reported an error, which the host will meet for itself.
-    Declined,
+    Failed { code: Code, message: String, help: String, is_unavailable: bool },
+}
+
+impl Trial {
+    pub(crate) fn failed(error: Error) -> Self {
+        Self::Failed {
+            code: error.code().clone(),
+            message: error.message().to_owned(),
+            help: error.help().to_owned(),
+            is_unavailable: error.kind() == ErrorKind::Unavailable,
+        }
+    }
 }
 
 impl ProbeRequest {
@@ -71,11 +81,12 @@ impl ProbeRequest {
 }
 
 /// What a probe showed, if nothing against the file.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Debug, PartialEq)]
 pub(crate) enum Probe {
     /// Every device gave the known answers.
     Passed,
-    Inconclusive,
+    /// It reported this error, and did no harm.
+    Declined(Error),
 }
 
 impl ProbeCommand {
@@ -107,6 +118,7 @@ impl ProbeCommand {
             file: staged.path().to_owned(),
             siblings: plugin.siblings().to_vec(),
             config: candidate.config.clone(),
+            overlaps: plugin.manifest.swap == SwapMode::Overlap,
             progress: staged.scratch("progress"),
         };
         let output = staged.scratch("output");
@@ -127,20 +139,18 @@ impl ProbeCommand {
         let trial = progress.lines().next_back().and_then(|line| serde_json::from_str(line).ok());
         let verdict = match (trial, waited) {
             (Some(Trial::Passed), _) => Ok(Probe::Passed),
-            (Some(Trial::Declined), _) => Ok(Probe::Inconclusive),
-            (Some(Trial::WrongAnswer(message)), _) => Err(Error::new(
-                Code::WRONG_ANSWER,
-                message,
-                "use another build, and tell its author",
-            )),
-            (Some(Trial::Crashed(message)), _) => Err(Error::new(
-                Code::PROBE_CRASHED,
-                message,
-                "use another build, and tell its author",
-            )),
+            (Some(Trial::Failed { code, message, .. }), _)
+                if [Code::WRONG_ANSWER, Code::PROBE_CRASHED].contains(&code) =>
+            {
+                Err(Error::new(code, message, "use another build, and tell its author"))
+            }
+            (Some(Trial::Failed { code, message, help, is_unavailable }), _) => {
+                let kind = if is_unavailable { ErrorKind::Unavailable } else { ErrorKind::Fault };
+                Ok(Probe::Declined(Error::new(code, message, help).of_kind(kind)))
+            }
             // A driver that hangs may come round, but a constructor that does will do so again.
             (Some(Trial::Loading), Err(error)) if *error.code() == Code::TIMEOUT => {
-                Err(error.of_kind(hotbay_plugin_api::ErrorKind::Invalid))
+                Err(error.of_kind(ErrorKind::Invalid))
             }
             (_, Err(error)) => Err(error),
             (Some(trial), Ok(())) => Err(crashed(&trial, status.and_then(Result::ok), &output)),

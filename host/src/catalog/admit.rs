@@ -66,6 +66,15 @@ impl Refusal {
     }
 }
 
+/// The plugin's section of the settings, checked, and with its defaults filled in.
+pub(crate) fn config_of(plugin: &Plugin, settings: &Settings) -> Result<Value, Vec<Problem>> {
+    let id = &plugin.manifest.id;
+    let mut config = Value::Object(settings.plugin(id).config);
+    let problems =
+        plugin.schema.apply(&mut config, &settings.base, &format!("/plugins/{id}/config"));
+    if problems.is_empty() { Ok(config) } else { Err(problems) }
+}
+
 pub(crate) fn admit(plugin: &Arc<Plugin>, settings: &Settings) -> Result<Arc<Candidate>, Refusal> {
     let manifest = &plugin.manifest;
     let (own, can) = (settings.plugin(&manifest.id), &manifest.capabilities);
@@ -95,15 +104,7 @@ pub(crate) fn admit(plugin: &Arc<Plugin>, settings: &Settings) -> Result<Arc<Can
             help,
         )));
     }
-    let mut config = Value::Object(own.config);
-    let problems = plugin.schema.apply(
-        &mut config,
-        &settings.base,
-        &format!("/plugins/{}/config", manifest.id),
-    );
-    if !problems.is_empty() {
-        return Err(Refusal::Config(problems));
-    }
+    let config = config_of(plugin, settings).map_err(Refusal::Config)?;
     let candidate =
         Candidate { plugin: plugin.clone(), config: config.to_string(), requires: own.requires };
     candidate.check_requirements(can).map_err(reject)?;

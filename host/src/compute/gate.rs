@@ -1,10 +1,13 @@
 //! Gates, and the protocol that closes them all at once.
 //!
 //! A gate is a lock and a flag. The lock alone makes a swap safe. The flag makes it finish: calls
-//! wait outside a flagged gate, so traffic cannot keep the lock, or keep a queue full.
+//! wait outside a raised flag, so traffic cannot keep the lock, or keep a queue full.
+//!
+//! A flag that may stay up for long is announced first. From then on futures wait in place of the
+//! calls that would follow them, so that no thread of an async runtime is held.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
@@ -16,12 +19,18 @@ use crate::task::Budget;
 pub(super) const SLICE: Duration = Duration::from_millis(1);
 /// How long the first attempt to close may hold calls back.
 const FIRST_PATIENCE: Duration = Duration::from_millis(3);
+/// How long a task has, once a flag is announced, to reach its next wait.
+const NOTICE: Duration = Duration::from_millis(if cfg!(test) { 1 } else { 10 });
+
+const DOWN: u8 = 0;
+const ANNOUNCED: u8 = 1;
+const RAISED: u8 = 2;
 
 /// On a cache line of its own, so that two streams' calls share nothing.
 #[repr(align(128))]
 pub(super) struct Gate<T> {
     state: Mutex<T>,
-    flagged: AtomicBool,
+    flag: AtomicU8,
     outside: Mutex<()>,
     lowered: Condvar,
 }
@@ -30,7 +39,7 @@ impl<T> Gate<T> {
     pub(super) fn new(state: T) -> Self {
         Self {
             state: Mutex::new(state),
-            flagged: AtomicBool::new(false),
+            flag: AtomicU8::new(DOWN),
             outside: Mutex::new(()),
             lowered: Condvar::new(),
         }
@@ -39,15 +48,29 @@ impl<T> Gate<T> {
     /// Passes the gate, to bring new work.
     #[inline]
     pub(super) fn enter(&self) -> MutexGuard<'_, T> {
-        if self.flagged.load(Relaxed) {
+        if self.is_raised() {
             self.wait_outside();
         }
         self.state.lock()
     }
 
+    #[inline]
+    fn is_raised(&self) -> bool {
+        self.flag.load(Relaxed) == RAISED
+    }
+
     #[cold]
     fn wait_outside(&self) {
-        self.lowered.wait_while(&mut self.outside.lock(), |()| self.flagged.load(Relaxed));
+        self.lowered.wait_while(&mut self.outside.lock(), |()| self.is_raised());
+    }
+
+    /// Waits up to `timeout` until the flag is neither raised nor announced. Returns whether it is.
+    pub(super) fn is_clear_within(&self, timeout: Duration) -> bool {
+        let is_clear = || self.flag.load(Relaxed) == DOWN;
+        if !is_clear() {
+            self.lowered.wait_while_for(&mut self.outside.lock(), |()| !is_clear(), timeout);
+        }
+        is_clear()
     }
 
     /// Passes the gate whatever its flag, for bookkeeping that another gate's call may need.
@@ -67,13 +90,11 @@ impl<T> Gate<T> {
         self.state.get_mut()
     }
 
-    fn flag(&self, flagged: bool) {
+    fn set_flag(&self, flag: u8) {
         let outside = self.outside.lock();
-        self.flagged.store(flagged, Relaxed);
+        self.flag.store(flag, Relaxed);
         drop(outside);
-        if !flagged {
-            self.lowered.notify_all();
-        }
+        self.lowered.notify_all();
     }
 }
 
@@ -91,9 +112,16 @@ struct Flags<'a, C, S> {
 
 impl<C, S> Flags<'_, C, S> {
     fn raise(&mut self, streams: Vec<Arc<Gate<S>>>) {
-        self.control.flag(true);
-        streams.iter().for_each(|gate| gate.flag(true));
+        streams.iter().for_each(|gate| gate.set_flag(RAISED));
         self.keep_only(streams);
+    }
+
+    /// Raises the flags of `streams` after giving notice of those that `is_new` picks.
+    fn announce(&mut self, streams: Vec<Arc<Gate<S>>>, is_new: impl Fn(&Gate<S>) -> bool) {
+        streams.iter().filter(|gate| is_new(gate)).for_each(|gate| gate.set_flag(ANNOUNCED));
+        self.keep_only(streams.clone());
+        std::thread::sleep(NOTICE);
+        self.raise(streams);
     }
 
     fn keep_only(&mut self, kept: Vec<Arc<Gate<S>>>) {
@@ -102,14 +130,14 @@ impl<C, S> Flags<'_, C, S> {
         earlier
             .iter()
             .filter(|gate| !addresses.contains(&Arc::as_ptr(gate)))
-            .for_each(|gate| gate.flag(false));
+            .for_each(|gate| gate.set_flag(DOWN));
     }
 }
 
 impl<C, S> Drop for Flags<'_, C, S> {
     fn drop(&mut self) {
-        self.control.flag(false);
-        self.streams.iter().for_each(|gate| gate.flag(false));
+        self.control.set_flag(DOWN);
+        self.streams.iter().for_each(|gate| gate.set_flag(DOWN));
     }
 }
 
@@ -131,7 +159,7 @@ pub(super) fn close<C, S: Drain, R>(
     let mut patience = FIRST_PATIENCE;
     loop {
         let start = Instant::now();
-        control.flag(true);
+        control.set_flag(RAISED);
         let streams = streams_of(&control.lock());
         flags.raise(streams.clone());
         let (mut held, mut busy) = (Vec::with_capacity(streams.len()), Vec::new());
@@ -156,10 +184,10 @@ pub(super) fn close<C, S: Drain, R>(
             }
         }
         drop(held);
-        control.flag(false);
-        flags.keep_only(busy);
+        control.set_flag(DOWN);
         let what = "waiting for work in flight";
         budget.check(since, what)?;
+        flags.announce(busy, |_| true);
         for gate in &flags.streams {
             while !gate.state.try_lock_for(SLICE).is_some_and(|mut state| {
                 let drained = state.drain(SLICE);
@@ -171,6 +199,8 @@ pub(super) fn close<C, S: Drain, R>(
         }
         patience =
             patience.max(start.elapsed() * 3 / 2).min(budget.limit.saturating_sub(since.elapsed()));
+        let streams = streams_of(&control.lock());
+        flags.announce(streams, |gate| !gate.is_raised());
     }
 }
 

@@ -76,11 +76,10 @@ fn check_signature(source: &KernelSource) -> Result<()> {
     for (index, Param { name, .. }) in source.params.iter().enumerate() {
         let is_word = name.starts_with(|c: char| c.is_ascii_alphabetic())
             && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
-        let is_taken =
-            ["i", "row", "col"].contains(&name.as_str()) || name.to_lowercase().starts_with("hb_");
+        let is_taken = ["i", "row", "col", "cols"].contains(&name.as_str())
+            || name.to_lowercase().starts_with("hb_");
         if !is_word || is_taken || source.params[..index].iter().any(|other| other.name == *name) {
-            let help =
-                "use distinct C names other than `i`, `row`, `col` and those starting with `hb_`";
+            let help = "use distinct C names other than `i`, `row`, `col`, `cols` and `hb_...`";
             return Err(Error::invalid(format!("a parameter cannot be called {name:?}"), help));
         }
     }

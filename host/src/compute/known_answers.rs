@@ -3,14 +3,16 @@
 //! The numbers are small and whole, so every type gives them exactly, in any order of summing.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use hotbay_plugin_api::{
     DataType, Element, KernelSource, Language, OpName, Reduction, bf16, f16, with_element,
 };
 
-use super::{Accelerator, Bay, Buffer, Matmul, Stream};
+use super::{Accelerator, Bay, Buffer, Matmul, Prepared, Stream};
 use crate::backend::{Instance, ListedDevice};
 use crate::error::{Code, Error, Result};
+use crate::task::Budget;
 
 /// Odd, and long enough to reach both the vector part of a loop and its tail.
 const LEN: usize = 67;
@@ -69,6 +71,20 @@ pub(crate) fn spot_check(id: &str, instance: &Arc<Instance>, device: ListedDevic
         with_element!(data_type, T => exam.ops::<T>()?, else ());
     }
     Ok(exam)
+}
+
+/// Swaps one instance for another with a buffer on `device`, and checks the buffer.
+pub(crate) fn rehearse_swap(
+    id: &str,
+    (old, device): (&Arc<Instance>, ListedDevice),
+    next: &Arc<Instance>,
+) -> Result<()> {
+    let mut exam = Exam::begin(id, old, device)?;
+    let values = pattern(LEN, 8, 13);
+    let buffer = exam.upload::<u32>(&values)?;
+    let prepared = Prepared::new(next, next.devices()?);
+    drop(prepared.take_over(&exam.accelerator.bay, &Budget::new(Duration::MAX))?);
+    exam.expect("a handover", &buffer, values)
 }
 
 pub(crate) struct Exam {
@@ -168,7 +184,7 @@ impl Exam {
             with_element!(output, O => self.sum::<T, O>()?, else ());
         }
         if let Some(output) = output(self, OpName::MATMUL) {
-            // Backends take one path for a tiny product, and another for a larger one.
+            // A backend may take one path for a tiny product, and another for a larger one.
             for shape in [(3, 5, 4), (17, 19, 21)] {
                 with_element!(output, O => self.matmul::<T, O>(shape)?, else ());
             }

@@ -209,18 +209,27 @@ impl Stream {
     }
 
     /// [`synchronize`](Self::synchronize), as a future. A download after it does not wait.
+    ///
+    /// It also waits out a swap that needs this stream to stay idle. So a task that awaits it
+    /// before it queues work is not held back for longer than a swap's pause.
     pub fn synchronize_async(&self) -> Task<()> {
         if let Err(error) = self.context().bay().process.check() {
             return Task::ready(Err(error));
         }
-        if let Some(mut queue) = self.0.gate.try_lock()
+        if self.0.gate.is_clear_within(Duration::ZERO)
+            && let Some(mut queue) = self.0.gate.try_lock()
             && queue.running
             && queue.drain(Duration::ZERO)
         {
             return Task::ready(self.call_idle(queue, |_| Ok(())));
         }
         let stream = self.clone();
-        Task::spawn(move |cancel| stream.synchronize_within(&Budget::until(cancel)))
+        Task::spawn(move |cancel| {
+            let (budget, since) = (Budget::until(cancel), Instant::now());
+            let outcome = stream.synchronize_within(&budget);
+            while !stream.0.gate.is_clear_within(SLICE) && budget.check(since, "").is_ok() {}
+            outcome
+        })
     }
 
     /// Whether all queued work has ended. A failure is kept for the next wait.

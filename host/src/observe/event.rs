@@ -194,6 +194,14 @@ impl EventKind {
     }
 }
 
+/// As in `cpu 1.0.0 #2 swapped: paused 41.0µs, 3 buffers, 0 bytes copied`.
+impl fmt::Display for Event {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.source.iter().try_for_each(|source| write!(f, "{source} "))?;
+        write!(f, "{}: {}", self.kind.name(), self.kind)
+    }
+}
+
 impl fmt::Display for Source {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} {}", self.plugin, self.version)?;

@@ -29,11 +29,8 @@ pub(super) struct Generation {
     pub(super) staged: Option<Arc<Staged>>,
     /// A child process has checked the known answers on every device.
     probed: bool,
-}
-
-/// The file was replaced between the scan and the copy. The next scan will tell by what.
-pub(super) fn changed_underfoot() -> Error {
-    Error::new(Code::UNREADABLE, "it changed while it was being copied", "let the copy finish")
+    /// Its file was replaced between the scan and the copy. The next scan will tell by what.
+    pub(super) is_stale: bool,
 }
 
 fn no_probe() -> Error {
@@ -81,6 +78,7 @@ impl Generation {
             instance: None,
             staged: None,
             probed: false,
+            is_stale: false,
         }
     }
 
@@ -131,7 +129,9 @@ impl Generation {
             if plugin.path().is_some() {
                 let Some(staged) = shared.staging.stage(&plugin, settings)? else {
                     shared.send(Message::Stale);
-                    return Err(changed_underfoot());
+                    this.is_stale = true;
+                    let message = "it changed while it was being copied";
+                    return Err(Error::new(Code::UNREADABLE, message, "let the copy finish"));
                 };
                 if let Some(command) = &shared.options.probe {
                     this.probed =

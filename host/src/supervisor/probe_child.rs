@@ -1,11 +1,12 @@
 //! The child's side of a probe.
 
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use crate::backend::{Image, Instance, ProbeCommand, ProbeRequest, Trial};
 use crate::child;
-use crate::compute::check_known_answers;
+use crate::compute::{check_known_answers, rehearse_swap};
 use crate::error::{Code, Result};
 use crate::task::Cancel;
 
@@ -21,16 +22,7 @@ pub fn probe_hook() {
         Some(request) => {
             child::end_with_the_parent();
             let reported = request.and_then(|request| {
-                request.report(&match try_out(&request) {
-                    Ok(()) => Trial::Passed,
-                    Err(error) if *error.code() == Code::WRONG_ANSWER => {
-                        Trial::WrongAnswer(error.to_string())
-                    }
-                    Err(error) if *error.code() == Code::PROBE_CRASHED => {
-                        Trial::Crashed(error.to_string())
-                    }
-                    Err(_) => Trial::Declined,
-                })
+                request.report(&try_out(&request).map_or_else(Trial::failed, |()| Trial::Passed))
             });
             child::exit_at_once(reported.inspect_err(|error| eprintln!("{error}")).is_err().into())
         }
@@ -45,12 +37,15 @@ pub(crate) fn own_probe_command() -> Option<ProbeCommand> {
 fn try_out(request: &ProbeRequest) -> Result<()> {
     // A report that is lost makes the host name an earlier step, and no more.
     let reached = |trial| drop(request.report(&trial));
-    reached(Trial::Loading);
-    let instance =
-        Arc::new(Instance::create(Image::open(&request.id, &request.file, &request.siblings)?)?);
-    reached(Trial::Starting);
-    instance.initialize(&request.config, &Cancel::default())?;
-    instance.start(&Cancel::default())?;
+    let start = |reached: &dyn Fn(Trial)| {
+        reached(Trial::Loading);
+        let image = Image::open(&request.id, &request.file, &request.siblings)?;
+        let instance = Arc::new(Instance::create(image)?);
+        reached(Trial::Starting);
+        instance.initialize(&request.config, &Cancel::default())?;
+        instance.start(&Cancel::default()).map(|()| instance)
+    };
+    let instance = start(&reached)?;
     let devices = instance.devices()?;
     reached(Trial::Computing);
     let checked =
@@ -59,6 +54,18 @@ fn try_out(request: &ProbeRequest) -> Result<()> {
     let worst =
         checked.filter_map(Result::err).max_by_key(|error| *error.code() == Code::WRONG_ANSWER);
     worst.map_or(Ok(()), Err)?;
+    let hands_over = request.overlaps && instance.has_handover();
     reached(Trial::Unloading);
+    drop(instance);
+
+    if hands_over {
+        reached(Trial::Swapping);
+        // They share one mapping, which neither may close under the other.
+        let old = ManuallyDrop::new(start(&drop)?);
+        let next = ManuallyDrop::new(start(&drop)?);
+        if let Some(device) = old.devices()?.into_iter().next() {
+            rehearse_swap(&request.id, (&old, device), &next)?;
+        }
+    }
     Ok(())
 }

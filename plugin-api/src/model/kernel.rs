@@ -59,8 +59,8 @@ pub enum Reduction {
 /// A kernel's code and its typed signature. Arguments follow the order of the parameters.
 ///
 /// A portable body is C. It sees each parameter by name, half types as `f32`, and its position
-/// as `i`, `row` and `col`, where `i` is `row * cols + col`. A table `t` is read as `t[j]`, or as
-/// `at(t, j)`, which also serves half types; its length is `t_len`.
+/// as `i`, `row` and `col`. A row has `cols` elements, so `i` is `row * cols + col`. A table `t` is
+/// read as `t[j]`, or as `at(t, j)`, which also serves half types; its length is `t_len`.
 ///
 /// ```
 /// # use hotbay_plugin_api::{KernelSource, Reduction};

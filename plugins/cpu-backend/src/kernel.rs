@@ -60,7 +60,7 @@ impl Kernels for Cpu {
         let mut words = body.split(|c: char| !c.is_alphanumeric() && c != '_');
         Ok(Kernel {
             entry: entry
-                .map_err(|error| Error::invalid(error.to_string()).with_code("compile-error"))?,
+                .map_err(|error| Error::compile(error.to_string(), "check the body's braces"))?,
             roles: source.params.iter().map(|param| param.role).collect(),
             loops: words.any(|word| matches!(word, "for" | "while" | "goto")),
             _library: library,

@@ -22,7 +22,7 @@ HB_KERNEL hb_reduce(HB_KERNEL_PARAMS, const i64 hb_rows, const i64 hb_cols, cons
             for (i64 col = hb_run; col < hb_stop; col += hb_lanes) {
                 const hb_acc hb_next = hb_reads_partials
                                            ? hb_partials[hb_base + col]
-                                           : hb_element(HB_ARGS, hb_base + col, row, col);
+                                           : hb_element(HB_ARGS, hb_base + col, row, col, hb_cols);
                 hb_value = hb_combine(hb_value, hb_next);
             }
             hb_total = hb_combine(hb_total, hb_value);

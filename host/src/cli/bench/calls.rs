@@ -63,8 +63,14 @@ fn bare_batch(rig: &Rig) -> Checked<Duration> {
     let [a, b] = TERMS.map(|term| rig.input(&term.to_ne_bytes(), size_of::<f32>()));
     let (a, b, out) = (a?, b?, rig.output(&[0; 4], size_of::<f32>())?);
     let data_type = DataType::F32.code();
-    let add =
-        abi::BinaryDescriptor { flags: 0, data_type, len: 1, a: a.at(0), b: b.at(0), out: out.at(0) };
+    let add = abi::BinaryDescriptor {
+        flags: 0,
+        data_type,
+        len: 1,
+        a: a.at(0),
+        b: b.at(0),
+        out: out.at(0),
+    };
     let run = rig.session.tables().ops.expect("the device has an op").run;
     let (instance, size) = (rig.session.instance(), size_of_val(&add) as u64);
     let sink = abi::ErrorSink { context: std::ptr::null_mut(), report: ignore };

@@ -148,7 +148,7 @@ fn each_shape(shapes: &[(usize, usize)], case: impl Fn(usize, usize) -> Checked)
 
 fn map(rig: &Rig) -> Checked {
     let of = working_type(rig)?;
-    let source = KernelSource::map("out = a * x + i; y = y + 2 * row + col")
+    let source = KernelSource::map("out = a * x + i; y = y + 2 * row + cols - col")
         .param("a", of, Role::Scalar)
         .param("x", of, Role::Input)
         .param("y", of, Role::InOut)
@@ -162,7 +162,7 @@ fn map(rig: &Rig) -> Checked {
             .launch((rows, cols), &[scalar(of, 3.0), x.argument(), y.argument(), out.argument()])?;
         let indexed = || values.iter().enumerate();
         out.expect(indexed().map(|(i, x)| 3.0 * x + i as f64))?;
-        y.expect(indexed().map(|(i, y)| y + (2 * (i / cols) + i % cols) as f64))
+        y.expect(indexed().map(|(i, y)| y + (2 * (i / cols) + cols - i % cols) as f64))
     })
 }
 

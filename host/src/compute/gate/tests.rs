@@ -10,16 +10,19 @@ use super::*;
 use crate::error::Code;
 use crate::task::Cancel;
 
-/// A stream whose queued work takes a number of waits, not an amount of time.
+/// A stream whose queued work ends at a known time.
 struct Model {
     generation: u64,
-    queued: u32,
+    busy_until: Instant,
 }
 
 impl Drain for Model {
-    fn drain(&mut self, _: Duration) -> bool {
-        self.queued = self.queued.saturating_sub(1);
-        self.queued == 0
+    fn drain(&mut self, timeout: Duration) -> bool {
+        let end = self.busy_until.min(Instant::now() + timeout);
+        while Instant::now() < end {
+            thread::yield_now();
+        }
+        self.busy_until <= Instant::now()
     }
 }
 
@@ -31,7 +34,8 @@ struct Control {
 
 fn new_stream(control: &Gate<Control>) -> Arc<Gate<Model>> {
     let mut control = control.enter();
-    let stream = Arc::new(Gate::new(Model { generation: control.generation, queued: 0 }));
+    let stream =
+        Arc::new(Gate::new(Model { generation: control.generation, busy_until: Instant::now() }));
     control.streams.push(stream.clone());
     stream
 }
@@ -47,7 +51,7 @@ fn swap(control: &Gate<Control>, buffer: &AtomicU64, budget: &Budget) -> Result<
             control.generation += 1;
             buffer.store(control.generation, Relaxed);
             for stream in streams {
-                assert_eq!(stream.queued, 0, "swapped with work in flight");
+                assert!(stream.busy_until <= Instant::now(), "swapped with work in flight");
                 thread::yield_now();
                 stream.generation = control.generation;
             }
@@ -85,7 +89,10 @@ fn play(
                 let mut stream = stream.enter();
                 thread::yield_now();
                 assert_eq!(stream.generation, buffer.load(Relaxed), "two generations in one call");
-                stream.queued = (stream.queued + work).min(8);
+                // Up to more than a first attempt waits for.
+                let now = Instant::now();
+                let end = stream.busy_until.max(now) + work * SLICE / 2;
+                stream.busy_until = end.min(now + 4 * SLICE);
             }
             Move::Record => {
                 let stream = stream.enter();
@@ -140,7 +147,7 @@ fn a_call_that_never_returns_holds_back_only_its_own_stream() {
     let (give_up, (sender, outcome)) = (Cancel::default(), mpsc::channel());
     thread::scope(|scope| {
         scope.spawn(|| sender.send(swap(&control, &buffer, &Budget::until(&give_up))));
-        while !stuck.flagged.load(Relaxed) {
+        while stuck.is_clear_within(Duration::ZERO) {
             thread::yield_now();
         }
         // The swap has no deadline, so these pass only because it reopened their gates.
@@ -150,4 +157,22 @@ fn a_call_that_never_returns_holds_back_only_its_own_stream() {
     assert_eq!(*outcome.recv().unwrap().unwrap_err().code(), Code::CANCELLED);
     drop(inside);
     assert_eq!(stuck.enter().generation, 0);
+}
+
+#[test]
+fn a_stream_that_has_drained_stays_flagged_for_futures_until_the_swap_ends() {
+    let (control, buffer) = (Gate::new(Control::default()), AtomicU64::new(0));
+    let streams = [new_stream(&control), new_stream(&control)];
+    let [first, second] = streams.each_ref().map(|stream| stream.enter());
+    thread::scope(|scope| {
+        scope.spawn(|| swap(&control, &buffer, &Budget::new(Duration::from_secs(60))).unwrap());
+        while streams[0].is_clear_within(Duration::ZERO) || !control.is_clear_within(SLICE) {
+            thread::yield_now();
+        }
+        drop(first);
+        assert!(!streams[0].is_clear_within(20 * NOTICE));
+        drop(second);
+        assert!(streams[0].is_clear_within(Duration::from_secs(60)));
+        assert_eq!(streams[0].enter().generation, 1);
+    });
 }

@@ -11,12 +11,12 @@ use semver::Version;
 use serde_json::Value;
 
 use super::Builder;
-use crate::backend::{Image, Instance, Probe, Staging};
-use crate::catalog::{Candidate, Catalog, Origin, Plugin, Refusal, admit, is_library};
-use crate::config::Settings;
+use crate::backend::{Probe, Staging};
+use crate::catalog::{Candidate, Catalog, Origin, Plugin, admit, config_of, is_library};
+use crate::config::{Problem, Settings};
 use crate::error::{Code, Error, Result, is_busy};
 use crate::file::{check_not_world_writable, open_regular};
-use crate::task::{Budget, Cancel};
+use crate::task::Budget;
 
 /// The folder, within a plugin directory, for the build that each install replaced.
 const PREVIOUS: &str = ".previous";
@@ -54,12 +54,8 @@ impl Builder {
     /// against its schema, with the defaults filled in. It runs none of the file's code.
     pub fn plugin_config(&self, file: impl AsRef<Path>) -> Result<Value> {
         let (plugin, settings) = (Plugin::read(file.as_ref())?, self.settings()?);
-        let id = &plugin.manifest.id;
-        let mut config = Value::Object(settings.plugin(id).config);
-        let problems =
-            plugin.schema.apply(&mut config, &settings.base, &format!("/plugins/{id}/config"));
-        let refusal = (!problems.is_empty()).then_some(Refusal::Config(problems));
-        refusal.and_then(|refusal| refusal.error(Some(&plugin))).map_or(Ok(config), Err)
+        config_of(&plugin, &settings)
+            .map_err(|problems| Problem::refusal(&problems).about(plugin.subject()))
     }
 
     /// Admits and probes `file`, then renames a copy of it into the first plugin directory that
@@ -122,23 +118,10 @@ impl Builder {
             Error::new(Code::UNREADABLE, "it changed while it was read", "let its build finish")
         })?;
         let budget = Budget::new(settings.timeout_seconds.get());
-        if command.probe(&staged, candidate, settings, &budget)? == Probe::Passed {
-            return Ok(None);
-        }
-        // It neither crashed nor hung in the child, so it is safe to ask what is wrong.
-        let image = Image::staged(&plugin.manifest.id, Arc::new(staged), plugin.siblings())?;
-        let instance = Instance::create(image)?;
-        let flag = Cancel::default();
-        let started =
-            instance.initialize(&candidate.config, &flag).and_then(|_| instance.start(&flag));
-        match started.and_then(|()| instance.devices()) {
-            Err(error) if error.kind() == ErrorKind::Unavailable => Ok(Some(error)),
-            Err(error) => Err(error),
-            Ok(_) => Err(Error::new(
-                Code::BACKEND_FAULT,
-                "it starts, but a call failed while its answers were being checked",
-                "`hotbay check` says which",
-            )),
+        match command.probe(&staged, candidate, settings, &budget)? {
+            Probe::Passed => Ok(None),
+            Probe::Declined(error) if error.kind() == ErrorKind::Unavailable => Ok(Some(error)),
+            Probe::Declined(error) => Err(error),
         }
     }
 }

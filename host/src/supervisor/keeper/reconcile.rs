@@ -9,11 +9,9 @@ use super::Keeper;
 use crate::catalog::{Candidate, Refusal, admit};
 use crate::compute::{Moved, Prepared};
 use crate::error::{Code, Error, Result};
-use crate::observe::{EventKind, Source, Swap};
+use crate::observe::{EventKind, Swap};
 use crate::state::{IllegalTransition, State, Step};
-use crate::supervisor::generation::{
-    Generation, changed_underfoot, is_worth_retrying, usable_devices,
-};
+use crate::supervisor::generation::{Generation, is_worth_retrying, usable_devices};
 use crate::task::Budget;
 
 /// The wait before a retry doubles at most this often.
@@ -185,7 +183,6 @@ impl Keeper {
             return Ok(None);
         }
         let mut next = self.new_generation(candidate);
-        let source = next.source.clone();
         let outcome =
             if self.current.is_some() { self.swap(&mut next) } else { self.bring_up(&mut next) };
         match outcome {
@@ -194,7 +191,7 @@ impl Keeper {
                 Ok(Some(self.install(next, moved)))
             }
             Err(error) => {
-                self.note_failure(candidate, &source, &error);
+                self.note_failure(&next, &error);
                 if next.state == State::Running {
                     self.retire(&mut next, "it was refused", None);
                 }
@@ -206,7 +203,8 @@ impl Keeper {
         }
     }
 
-    fn note_failure(&mut self, candidate: &Arc<Candidate>, source: &Source, error: &Error) {
+    fn note_failure(&mut self, failed: &Generation, error: &Error) {
+        let Generation { candidate, source, is_stale, .. } = failed;
         let earlier =
             self.failures.iter().position(|failure| failure.candidate.is_same_as(candidate));
         let earlier = earlier.map(|index| self.failures.remove(index));
@@ -222,7 +220,7 @@ impl Keeper {
             attempts,
             retry,
         });
-        if error.message().ends_with(changed_underfoot().message()) && attempts == 0 {
+        if *is_stale && attempts == 0 {
             return;
         }
         self.error = Some(error.clone());

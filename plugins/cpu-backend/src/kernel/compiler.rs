@@ -165,11 +165,10 @@ impl Compiler {
             return Ok(());
         }
         let log = String::from_utf8_lossy(&output.stderr);
-        Err(Error::invalid(format!("the kernel does not compile:\n{}", log.trim_end()))
-            .with_code("compile-error")
-            .with_help(
-                "the body is C, and sees its parameters, `i`, `row`, `col` and the math functions",
-            ))
+        Err(Error::compile(
+            format!("the kernel does not compile:\n{}", log.trim_end()),
+            "the body is C, and sees its parameters, `i`, `row`, `col`, `cols` and the math functions",
+        ))
     }
 }
 

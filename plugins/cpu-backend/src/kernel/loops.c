@@ -14,7 +14,7 @@ HB_LOOP void hb_span(HB_PARAMS, i64 hb_cols, i64 hb_start, i64 hb_end) {
         const i64 hb_base = row * hb_cols;
         const i64 hb_stop = hb_end - hb_base < hb_cols ? hb_end - hb_base : hb_cols;
         for (i64 col = hb_start - hb_base; col < hb_stop; col++)
-            hb_element(HB_ARGS, hb_base + col, row, col);
+            hb_element(HB_ARGS, hb_base + col, row, col, hb_cols);
         hb_start = hb_base + hb_stop;
     }
 }
@@ -29,10 +29,10 @@ HB_ENTRY void hb_map(const u64 *slots, i64 cols, i64 start, i64 end) {
 enum { HB_BLOCK = 1024, HB_LANES = 32 };
 
 /* Running lanes give the compiler an order that it can vectorize without reassociating. */
-HB_LOOP hb_acc hb_block(HB_PARAMS, i64 row, i64 hb_base, i64 hb_start, i64 hb_count) {
+HB_LOOP hb_acc hb_block(HB_PARAMS, i64 row, i64 hb_cols, i64 hb_start, i64 hb_count) {
     hb_acc values[HB_BLOCK], lanes[HB_LANES];
     for (i64 n = 0; n < hb_count; n++)
-        values[n] = hb_element(HB_ARGS, hb_base + hb_start + n, row, hb_start + n);
+        values[n] = hb_element(HB_ARGS, row * hb_cols + hb_start + n, row, hb_start + n, hb_cols);
     for (int lane = 0; lane < HB_LANES; lane++)
         lanes[lane] = HB_IDENTITY;
     i64 n = 0;
@@ -47,12 +47,12 @@ HB_LOOP hb_acc hb_block(HB_PARAMS, i64 row, i64 hb_base, i64 hb_start, i64 hb_co
     return lanes[0];
 }
 
-HB_LOOP hb_acc hb_halve(HB_PARAMS, i64 row, i64 hb_base, i64 hb_start, i64 hb_count) {
+HB_LOOP hb_acc hb_halve(HB_PARAMS, i64 row, i64 hb_cols, i64 hb_start, i64 hb_count) {
     if (hb_count <= HB_BLOCK)
-        return hb_block(HB_ARGS, row, hb_base, hb_start, hb_count);
+        return hb_block(HB_ARGS, row, hb_cols, hb_start, hb_count);
     const i64 left = hb_count / 2 / HB_LANES * HB_LANES;
-    return hb_combine(hb_halve(HB_ARGS, row, hb_base, hb_start, left),
-                      hb_halve(HB_ARGS, row, hb_base, hb_start + left, hb_count - left));
+    return hb_combine(hb_halve(HB_ARGS, row, hb_cols, hb_start, left),
+                      hb_halve(HB_ARGS, row, hb_cols, hb_start + left, hb_count - left));
 }
 
 typedef union { u64 bits; hb_acc value; } hb_partial;
@@ -66,7 +66,7 @@ HB_LOOP hb_acc hb_gather(const u64 *parts, i64 count) {
 HB_ENTRY u64 hb_part(const u64 *slots, i64 row, i64 cols, i64 start, i64 end) {
     HB_UNPACK
     hb_partial part = {0};
-    part.value = hb_halve(HB_ARGS, row, row * cols, start, end - start);
+    part.value = hb_halve(HB_ARGS, row, cols, start, end - start);
     return part.bits;
 }
 

@@ -7,13 +7,13 @@ HB_FN void hb_span(HB_PARAMS, const i64 hb_cols, i64 hb_start, const i64 hb_end)
     for (i64 row = hb_start / hb_cols; hb_start < hb_end; row++) {
         const i64 hb_base = row * hb_cols, hb_stop = HB_LEAST(hb_end - hb_base, hb_cols);
         for (i64 col = hb_start - hb_base; col < hb_stop; col++)
-            hb_element(HB_ARGS, hb_base + col, row, col);
+            hb_element(HB_ARGS, hb_base + col, row, col, hb_cols);
         hb_start = hb_base + hb_stop;
     }
 #else
     // The division costs nothing unless the body uses `row` or `col`.
     for (i64 i = hb_start; i < hb_end; i += HB_THREADS)
-        hb_element(HB_ARGS, i, i / hb_cols, i % hb_cols);
+        hb_element(HB_ARGS, i, i / hb_cols, i % hb_cols, hb_cols);
 #endif
 }
 

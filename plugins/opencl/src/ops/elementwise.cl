@@ -23,7 +23,7 @@ HB_FN Math combine(Math a, Math b, u32 type, i64 is_max) {
     Array input, i64 input_offset, Array out, i64 out_offset, u32 type, u32 out_type, i64 is_max
 #define HB_UNPACK
 #define HB_IDENTITY (is_max ? lowest(type) : 0)
-#define hb_element(args, i, row, col) get(input + input_offset, i, type)
+#define hb_element(args, i, row, col, cols) get(input + input_offset, i, type)
 #define hb_combine(a, b) combine(a, b, type, is_max)
 #define hb_store(args, row, value) put(out + out_offset, row, out_type, value)
 
