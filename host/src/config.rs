@@ -11,11 +11,11 @@ use std::sync::Arc;
 use serde_json::Value;
 
 pub(crate) use schema::{Problem, Schema, nearest};
-pub use settings::Policy;
 pub(crate) use settings::Settings;
 pub(crate) use text::{MOST_DEPTH, decode};
 
 use crate::error::{Code, Error, Result};
+use crate::policy::Policy;
 
 /// The largest config file, in bytes.
 const MOST_BYTES: u64 = 1 << 20;

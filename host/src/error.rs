@@ -90,6 +90,10 @@ codes! {
     INVALID_ARGUMENT = "invalid-argument", Invalid;
     /// The kernel does not compile.
     COMPILE_ERROR = "compile-error", Invalid;
+    /// The device has no compiler for kernels.
+    NO_COMPILER = "no-compiler", Unsupported;
+    /// The backend's code panicked.
+    PANIC = "panic", Fault;
     /// The backend or the device does not offer this.
     UNSUPPORTED = "unsupported", Unsupported;
     /// The device has too little memory.

@@ -25,13 +25,16 @@
 //! Start at [`Host`], [`Accelerators`] and [`Stream`]. To write a backend, see [`plugin_api`].
 
 // A module uses only those above it.
+mod policy;
 mod state;
 
 mod error;
 
+mod budget;
 mod child;
 mod file;
 mod process;
+
 mod task;
 
 mod observe;
@@ -51,25 +54,26 @@ mod host;
 #[cfg(test)]
 mod schemas;
 
+#[doc(hidden)]
 pub use backend::RawPlugin;
 pub use catalog::inspect;
 pub use compute::{
     Accelerator, Arg, Buffer, Context, Extent, Grid, Kernel, Lease, Matmul, Slice, SliceMut,
     Stream, StreamEvent, View, ViewMut,
 };
-pub use config::Policy;
 pub use error::{Code, Error, Result};
 pub use host::{Accelerators, Builder, Criteria, Host, Installed, Verdict};
 pub use hotbay_plugin_api as plugin_api;
 pub use hotbay_plugin_api::{
     BackendKind, Capabilities, ComputeCapability, DataType, DeviceFacts, DeviceKind, Element,
-    ErrorKind, Health, HealthReport, KernelSource, Language, MemoryKind, OpName, Reduction, Role,
-    bf16, f16,
+    ErrorKind, Form, Health, HealthReport, KernelSource, Language, MemoryKind, OpName, Param,
+    Reduction, Role, bf16, f16, semver, serde_json,
 };
 pub use observe::{
     Build, DeviceStatus, Event, EventKind, FileStatus, Metrics, PluginStatus, Source, Status,
     Subscription, Swap,
 };
+pub use policy::Policy;
 pub use state::{IllegalTransition, State, Step};
 pub use supervisor::probe_hook;
 pub use task::Task;

@@ -34,10 +34,12 @@ impl Process {
 
     #[inline]
     pub(crate) fn check(self) -> Result<()> {
-        if self.is_current() {
-            return Ok(());
-        }
-        let help = "start a new host in the child, or fork before starting one";
-        Err(Error::new(Code::UNAVAILABLE, "this handle was made before a fork", help))
+        if self.is_current() { Ok(()) } else { Err(forked()) }
     }
+}
+
+#[cold]
+fn forked() -> Error {
+    let help = "start a new host in the child, or fork before starting one";
+    Error::new(Code::UNAVAILABLE, "this handle was made before a fork", help)
 }

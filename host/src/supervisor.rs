@@ -23,12 +23,13 @@ pub use probe_child::probe_hook;
 pub(crate) use survey::Survey;
 
 use crate::backend::{ProbeCommand, Staging};
+use crate::budget::{Cancel, spawn};
 use crate::catalog::Plugin;
 use crate::config::nearest;
 use crate::error::{Code, Error, Result};
 use crate::observe::{Bus, EventKind, Swap};
 use crate::state::{State, Step};
-use crate::task::{Cancel, Reply, Task, spawn};
+use crate::task::{Reply, Task};
 use keeper::{Keeper, Order};
 use watcher::Watcher;
 

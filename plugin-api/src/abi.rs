@@ -4,6 +4,9 @@
 //! `hotbay_plugin_query`, which hands out tables of functions by name. A published table never
 //! changes; the ABI grows by new names. `hotbay.lifecycle/1` and `hotbay.device/1` are required.
 //!
+//! The manifest needs `abi`, `id` and `version`; `schemas/manifest.json` has its other keys. In
+//! every JSON document, a reader ignores the keys that it does not know.
+//!
 //! Rules for every table:
 //!
 //! - No entry is null. One that a backend cannot serve returns [`STATUS_UNSUPPORTED`].

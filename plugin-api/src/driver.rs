@@ -4,6 +4,7 @@ mod keep;
 mod recent;
 mod reduction;
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 pub(crate) use keep::attach;
@@ -29,4 +30,11 @@ pub fn poll(timeout: Duration, mut look: impl FnMut() -> Result<Progress>) -> Re
         }
     }
     Ok(Progress::Done)
+}
+
+/// Locks a mutex whose critical sections never leave its data half-changed. A backend lives on
+/// after a panic in one call, so such a lock must not stay poisoned.
+#[inline]
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -25,6 +25,7 @@ pub enum ErrorKind {
 
 impl ErrorKind {
     /// The kind that a failed call's status stands for.
+    #[doc(hidden)]
     pub fn from_status(status: abi::Status) -> Self {
         match status {
             abi::STATUS_INVALID => Self::Invalid,
@@ -48,6 +49,7 @@ impl ErrorKind {
     }
 
     /// The code of an error that names none of its own.
+    #[doc(hidden)]
     pub fn default_code(self) -> &'static str {
         match self {
             Self::Invalid => "invalid-argument",

@@ -68,6 +68,12 @@ impl<B: Backend> Interfaces<B> {
     }
 }
 
+impl<B> std::fmt::Debug for Interfaces<B> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Interfaces").finish_non_exhaustive()
+    }
+}
+
 impl<B: Backend> Default for Interfaces<B> {
     fn default() -> Self {
         Self::new()
@@ -78,6 +84,7 @@ impl<B: Backend> Default for Interfaces<B> {
 ///
 /// Unlike [`export!`](crate::export), it leaves the program's logging, panic hook and
 /// thread-locals alone.
+#[doc(hidden)]
 pub fn entry_point<B: Backend>() -> abi::Query {
     query::<B, false>
 }

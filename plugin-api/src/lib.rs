@@ -2,7 +2,7 @@
 //!
 //! A backend is a type that implements [`Backend`], [`Devices`], [`Streams`] and [`Memory`], and
 //! any of [`Ops`], [`Kernels`], [`Handover`] and [`Native`]. [`export!`] turns it into a plugin
-//! when the crate is built as a `cdylib`. None of this needs `unsafe`: the SDK fills the C tables
+//! when the crate is built as a `cdylib`. The boundary needs no `unsafe`: the SDK fills the C tables
 //! of [`abi`], checks pointers, catches panics and forwards `tracing` records to the host.
 //!
 //! The host validates every call before a backend sees it: ranges lie inside their buffers,
@@ -13,6 +13,7 @@ pub mod abi;
 pub mod driver;
 pub mod portable;
 #[cfg(feature = "sources")]
+#[doc(hidden)]
 pub mod sources;
 
 mod cache;
@@ -31,6 +32,8 @@ pub use half::{bf16, f16};
 pub use host_memory::HostMemory;
 pub use model::*;
 pub use traits::*;
+// Their types are in this API, and `tracing` is how a backend logs.
+pub use {bytemuck, semver, serde_json, tracing};
 
 /// What [`export!`] expands to. Not part of the API.
 #[doc(hidden)]

@@ -22,7 +22,7 @@ pub fn math_functions() -> impl Iterator<Item = (&'static str, usize)> {
 }
 
 /// The tests that a body may apply to one number of any type.
-pub const MATH_TESTS: [&str; 3] = ["isnan", "isinf", "isfinite"];
+pub const MATH_TESTS: &[&str] = &["isnan", "isinf", "isfinite"];
 
 /// The few words in which C-like languages differ.
 #[derive(Clone, Copy, Debug)]

@@ -8,3 +8,6 @@ pub const HEADER: &str = include_str!("../include/hotbay.h");
 
 /// The path, from the package's root, and the contents of each source file of this crate.
 pub const FILES: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/sources.rs"));
+
+/// The `Cargo.toml` of a copy of [`FILES`], in which `@VERSION@` stands for [`VERSION`].
+pub const CARGO_TOML: &str = include_str!("../standalone.toml");

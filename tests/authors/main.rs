@@ -7,5 +7,6 @@ mod bad_install;
 mod broken_backends;
 mod first_backend;
 mod mixed_builds;
+mod old_builds;
 mod stale_header;
 mod unpacked_release;

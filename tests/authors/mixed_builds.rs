@@ -11,7 +11,7 @@ use crate::builds::{Findings, c_backend, cargo_build, scaffold};
 use crate::first_backend::OFFERED;
 
 /// Installs each build over the last, under a program that keeps its buffers. Returns the swaps.
-fn swap_through(site: &Site, builds: &[&Path]) -> Vec<Value> {
+pub fn swap_through(site: &Site, builds: &[&Path]) -> Vec<Value> {
     let install =
         |build: &Path| site.run(&["install", "--json", build.to_str().unwrap()]).exits(0).json();
     install(builds[0]);
@@ -35,7 +35,7 @@ fn swap_through(site: &Site, builds: &[&Path]) -> Vec<Value> {
     swaps
 }
 
-fn assert_handed_over(swaps: &[Value]) {
+pub fn assert_handed_over(swaps: &[Value]) {
     assert_eq!(swaps.len(), 2);
     for swap in swaps {
         assert_eq!((&swap["buffers"], &swap["bytes_copied"]), (&json!(2), &json!(0)));

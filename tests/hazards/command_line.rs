@@ -2,7 +2,7 @@
 
 use std::process::Stdio;
 
-use hotbay_test_support::{Fixture, Site};
+use hotbay_test_support::{CPlugin, Fixture, Site};
 use serde_json::{Value, json};
 
 #[test]
@@ -157,6 +157,29 @@ fn bench_reports_the_benchmarks_that_were_asked_for() {
     );
     assert!(results[0]["median_seconds"].as_f64() > Some(0.0));
     site.run(&["bench", "--only", "nothing"]).exits(2);
+
+    let names = ["call-bare", "call-host", "matmul-f64-64", "launch-and-wait", "start-warm"];
+    let flags = names.map(|name| format!("--only={name}"));
+    let args: Vec<_> =
+        ["bench", "--json"].into_iter().chain(flags.iter().map(AsRef::as_ref)).collect();
+    let results = site.run(&args).exits(0).json();
+    let found: Vec<_> = results.as_array().unwrap().iter().map(|row| &row["name"]).collect();
+    assert_eq!(found, names);
+    assert_eq!(results[2]["flops"], 2 * 64 * 64 * 64);
+}
+
+#[test]
+fn bench_leaves_out_what_a_device_lacks_and_fails_on_a_wrong_result() {
+    let site = Site::new();
+    site.install("libplain.so", &CPlugin::new(1).bytes());
+    let ran = site.run(&["bench", "--json", "--no-builtin", "--only", "matmul-f32-64"]).exits(0);
+    assert_eq!(ran.json(), json!([]));
+    assert!(ran.stderr.contains("matmul-f32-64 was left out"), "{ran:?}");
+
+    // It passes its known answers, and goes wrong later.
+    site.install("libfix.so", &Fixture::new(1).fault_after(100, "arithmetic", "fault").bytes());
+    let ran = site.run(&["bench", "--device", "fix:0", "--only", "call-host"]).exits(1);
+    assert!(ran.stderr.contains("call-host: the sum is wrong"), "{ran:?}");
 }
 
 #[test]

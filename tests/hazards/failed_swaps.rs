@@ -54,6 +54,7 @@ fn a_fault_at_any_step_changes_nothing() {
         ),
         (lacking(json!({ "pinned_memory": false })), "missing-capability", "pinned_memory"),
         (lacking(json!({ "ops": ["add"] })), "missing-capability", "matmul"),
+        (new().fault("supports-matmul-f32", "fault"), "missing-capability", "matmul from f32"),
         (new().script("kernels", json!(false)), "missing-capability", "jit"),
         (new().fault("compile-mine", "fault"), "backend-fault", "rebuilding a kernel"),
         (new().fault_after(2, "create_stream", "fault"), "backend-fault", "create_stream"),

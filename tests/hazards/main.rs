@@ -16,6 +16,7 @@ mod kernels;
 mod lifecycle;
 mod missing_libraries;
 mod monitoring;
+mod needless_allocation;
 mod process_limits;
 mod racing_streams;
 mod selection;

@@ -84,12 +84,12 @@ fn criteria_pick_a_device_and_say_why_the_others_lost() {
     for (criteria, winner, loser, why) in cases {
         assert_eq!(host.accelerators().select(&criteria).unwrap().id(), winner, "{why}");
         let verdicts = host.accelerators().explain(&criteria);
-        assert_eq!(verdicts.iter().filter(|verdict| verdict.lost.is_none()).count(), 1);
+        assert_eq!(verdicts.iter().filter(|verdict| verdict.why_not.is_none()).count(), 1);
         let lost = verdicts
             .into_iter()
             .find(|verdict| verdict.accelerator.id() == loser)
             .unwrap()
-            .lost
+            .why_not
             .unwrap();
         assert!(lost.contains(why), "{lost}");
     }
@@ -127,7 +127,7 @@ fn a_gpu_that_two_backends_offer_goes_to_its_vendors_whenever_that_will_do() {
     assert_eq!(all.select(&roomiest).unwrap().id(), "vendor:0");
     let double = all.explain(&roomiest).pop().unwrap();
     assert_eq!(double.accelerator, all.by_id("generic:0").unwrap());
-    assert!(double.lost.unwrap().contains("the same hardware as vendor:0"));
+    assert!(double.why_not.unwrap().contains("the same hardware as vendor:0"));
     assert_eq!(all.select(&Criteria::new().feature("images")).unwrap().id(), "generic:0");
 
     File::create(site.path("lost")).unwrap();

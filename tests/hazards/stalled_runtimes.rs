@@ -32,6 +32,7 @@ async fn until_running(events: &mut Subscription) {
 fn tasks_go_on_while_a_swap_and_other_tasks_wait_for_queued_work() {
     let Rig { host, stream: busy, site: _site, .. } = Rig::cpu();
     on_one_thread(async {
+        host.accelerators().initialize_async().await.unwrap();
         let (idle, mut events) = (stream_on(&host, "cpu:0"), host.subscribe());
         let brake = Brake::on(&busy);
         let event = spawn(busy.record().unwrap().into_future());

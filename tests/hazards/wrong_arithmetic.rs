@@ -1,8 +1,10 @@
 //! The CPU plugin's built-in ops against plain loops in f64.
 
 use hotbay::{DataType, Element, Matmul, OpName, Stream, bf16, f16};
+use hotbay_test_support::Site;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
+use serde_json::json;
 
 use crate::Rig;
 
@@ -208,6 +210,39 @@ fn products_that_are_shared_among_workers_are_right() {
             scales: [1, 0],
         },
     );
+}
+
+#[test]
+fn products_that_span_several_blocks_are_right() {
+    let rig = Rig::cpu();
+    // Deep, wide, tall, and thin enough to be turned round.
+    for sizes in [[1, 19, 515, 23], [1, 17, 9, 530], [2, 250, 11, 10], [1, 3, 300, 270]] {
+        for transposed in [[false, false], [false, true], [true, false], [true, true]] {
+            let product =
+                Product { sizes, transposed, padding: 2, shares_b: true, scales: [1, -1] };
+            check_product::<f32, f32>(&rig.stream, product);
+            check_product::<f64, f64>(&rig.stream, product);
+            check_product::<bf16, bf16>(&rig.stream, product);
+            check_product::<f16, f32>(&rig.stream, product);
+        }
+    }
+}
+
+#[test]
+fn the_number_of_threads_changes_no_bit_of_a_product() {
+    let (m, k, n) = (150, 700, 90);
+    let inexact = |len: usize| (0..len).map(|n| (n as f32).sin()).collect::<Vec<_>>();
+    let products = [1, 2, 7].map(|threads| {
+        let config = json!({ "threads": threads, "compiler": null });
+        let site = Site::with_cpu();
+        site.configure(json!({ "plugins": { "cpu": { "config": config } } }));
+        let rig = Rig::start(site, "cpu:0");
+        let [a, b] = [m * k, k * n].map(|len| rig.stream.upload(&inexact(len)).unwrap());
+        let mut c = rig.stream.alloc::<f32>(m * n).unwrap();
+        rig.stream.matmul(Matmul::new(m, k, n), &a, &b, &mut c).unwrap();
+        rig.stream.download(&c).unwrap()
+    });
+    assert!(products[0] == products[1] && products[0] == products[2]);
 }
 
 #[test]

@@ -49,13 +49,13 @@ fn non_zero(handle: Result<u64>) -> Result<u64> {
 
 #[inline]
 fn offered<'a, T>(table: &'a Option<T>, what: &str) -> Result<&'a T> {
-    table.as_ref().ok_or_else(|| {
-        Error::new(
-            Code::UNSUPPORTED,
-            format!("this backend has no {what}"),
-            "use a device that offers it",
-        )
-    })
+    table.as_ref().ok_or_else(|| not_offered(what))
+}
+
+#[cold]
+fn not_offered(what: &str) -> Error {
+    let message = format!("this backend has no {what}");
+    Error::new(Code::UNSUPPORTED, message, "use a device that offers it")
 }
 
 fn nanoseconds(timeout: Duration) -> u64 {
@@ -74,12 +74,15 @@ impl Instance {
             unsafe { (self.device().list)(self.raw, devices, error) }
         })?
         .unwrap_or_default();
-        for (index, ListedDevice { facts, .. }) in devices.iter().enumerate() {
+        for (index, ListedDevice { handle, facts }) in devices.iter().enumerate() {
             let clashes = |other: &ListedDevice| {
-                other.facts.ordinal == facts.ordinal || other.facts.stable_id == facts.stable_id
+                other.handle == *handle
+                    || other.facts.ordinal == facts.ordinal
+                    || other.facts.stable_id == facts.stable_id
             };
+            non_zero(Ok(*handle))?;
             if devices[..index].iter().any(clashes) {
-                return Err(broken("listed two devices with one ordinal or stable id"));
+                return Err(broken("listed two devices with one handle, ordinal or stable id"));
             }
         }
         Ok(devices)

@@ -16,9 +16,9 @@ use super::services::Services;
 use super::sinks::call_waiting;
 use super::staging::Staged;
 use super::tables::Tables;
+use crate::budget::Budget;
 use crate::catalog::Sibling;
 use crate::error::{Code, Error, Result};
-use crate::task::Budget;
 
 /// How long a plugin's threads get to end by themselves.
 const THREADS_GRACE: Duration = Duration::from_millis(200);

@@ -7,9 +7,9 @@ use hotbay_plugin_api::{ErrorKind, Finding, HealthReport, Severity, abi};
 
 use super::image::Image;
 use super::sinks::{backend_error, call, call_for_json};
+use crate::budget::Cancel;
 use crate::error::{Code, Error, Result};
 use crate::process::Process;
-use crate::task::Cancel;
 
 /// Each of a backend's own figures becomes a label, so their number and names are bounded.
 const MOST_METRICS: usize = 64;

@@ -14,13 +14,15 @@ use hotbay_plugin_api::{Cache, ErrorKind, SwapMode};
 use serde::{Deserialize, Serialize};
 
 use super::Staged;
+use crate::budget::Budget;
 use crate::catalog::{Candidate, Sibling};
 use crate::config::Settings;
 use crate::error::{Code, Error, Result};
-use crate::task::Budget;
 
-/// Set in the child's environment.
+/// Holds [`PROTOCOL`] in the child's environment.
 const VARIABLE: &str = "HOTBAY_PROBE";
+/// Raised whenever a request or a report changes: the child may be of another release.
+const PROTOCOL: &str = "1";
 /// How much of the end of the child's output an error quotes.
 const QUOTED_BYTES: usize = 400;
 
@@ -69,7 +71,9 @@ impl Trial {
 impl ProbeRequest {
     /// The request, if this process is a probe's child.
     pub(crate) fn receive() -> Option<io::Result<Self>> {
-        std::env::var_os(VARIABLE)?;
+        if std::env::var_os(VARIABLE)? != PROTOCOL {
+            return Some(Err(io::Error::other("the probe and the host are different releases")));
+        }
         let mut line = String::new();
         Some(io::stdin().read_line(&mut line).and_then(|_| Ok(serde_json::from_str(&line)?)))
     }
@@ -133,10 +137,11 @@ impl ProbeCommand {
         if waited.is_err() {
             let _ = child.kill();
             // One stuck in a driver may never end, and must not hold up the host.
-            let _ = crate::task::spawn("hotbay-reaper", move || drop(child.wait()));
+            let _ = crate::budget::spawn("hotbay-reaper", move || drop(child.wait()));
         }
         let progress = fs::read_to_string(&request.progress).unwrap_or_default();
-        let trial = progress.lines().next_back().and_then(|line| serde_json::from_str(line).ok());
+        let mut reports = progress.lines().rev().map(|line| serde_json::from_str(line).ok());
+        let (trial, earlier) = (reports.next().flatten(), reports.next().flatten());
         let verdict = match (trial, waited) {
             (Some(Trial::Passed), _) => Ok(Probe::Passed),
             (Some(Trial::Failed { code, message, .. }), _)
@@ -145,6 +150,8 @@ impl ProbeCommand {
                 Err(Error::new(code, message, "use another build, and tell its author"))
             }
             (Some(Trial::Failed { code, message, help, is_unavailable }), _) => {
+                // Only the backend, as it starts, can say that it is not for this machine.
+                let is_unavailable = is_unavailable && matches!(earlier, Some(Trial::Starting));
                 let kind = if is_unavailable { ErrorKind::Unavailable } else { ErrorKind::Fault };
                 Ok(Probe::Declined(Error::new(code, message, help).of_kind(kind)))
             }
@@ -178,7 +185,7 @@ impl ProbeCommand {
         let mut command = Command::new(self.program());
         command
             .args(&self.args)
-            .env(VARIABLE, "1")
+            .env(VARIABLE, PROTOCOL)
             .stdin(Stdio::piped())
             .stdout(output.try_clone()?)
             .stderr(output);

@@ -10,7 +10,7 @@ use crate::catalog::Plugin;
 use crate::error::{Error, Result};
 
 /// A plugin's checked tables, for a tool that calls the [ABI](abi) itself, as `hotbay check` does.
-/// A program that computes uses a [`Host`](crate::Host).
+/// It is public for the command alone, and may change in any release.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct RawPlugin {

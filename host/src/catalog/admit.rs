@@ -6,8 +6,9 @@ use hotbay_plugin_api::{BackendKind, Capabilities};
 use serde_json::Value;
 
 use super::Plugin;
-use crate::config::{Policy, Problem, Settings, nearest};
+use crate::config::{Problem, Settings, nearest};
 use crate::error::{Code, Error, Result};
+use crate::policy::Policy;
 
 /// A plugin that may run, with its checked and completed config.
 #[derive(Debug)]

@@ -24,7 +24,7 @@ pub fn run(builder: Builder, out: &Output) -> Outcome {
     let machine = Machine::look();
     let next = next_step(&status, &verdicts, &machine);
     if out.json {
-        let device = |verdict: &Verdict| json!({ "id": verdict.accelerator.id(), "name": verdict.accelerator.name(), "not_used_because": verdict.lost });
+        let device = |verdict: &Verdict| json!({ "id": verdict.accelerator.id(), "name": verdict.accelerator.name(), "not_used_because": verdict.why_not });
         let mut report = json!(status);
         report["devices"] = verdicts.iter().map(device).collect();
         (report["warnings"], report["machine"], report["next"]) =
@@ -68,9 +68,10 @@ fn print(
     heading(if verdicts.is_empty() { "Devices: none" } else { "Devices" });
     out.table(
         "  ",
-        verdicts.iter().map(|Verdict { accelerator, lost, .. }| {
-            let verdict =
-                lost.as_ref().map_or("in use".to_owned(), |reason| format!("not used: {reason}"));
+        verdicts.iter().map(|Verdict { accelerator, why_not, .. }| {
+            let verdict = why_not
+                .as_ref()
+                .map_or("in use".to_owned(), |reason| format!("not used: {reason}"));
             row([&accelerator.id(), &accelerator.name(), &verdict])
         }),
     );
@@ -101,7 +102,7 @@ fn print(
 fn next_step(status: &Status, verdicts: &[Verdict], machine: &Machine) -> String {
     let chosen = verdicts
         .first()
-        .filter(|best| best.lost.is_none() && status.ready)
+        .filter(|best| best.why_not.is_none() && status.ready)
         .map(|best| &best.accelerator);
     let with_error = |state| {
         let files = status.files.iter().filter(move |file| file.state == state);
@@ -123,11 +124,11 @@ fn next_step(status: &Status, verdicts: &[Verdict], machine: &Machine) -> String
         .map_or("a plugin directory".to_owned(), |dir| dir.display().to_string());
     if let Some(gpu) = chosen.filter(|chosen| chosen.kind() == DeviceKind::Gpu) {
         format!("nothing; {} is in use.", gpu.id())
-    } else if status.policy == "cpu-only" && chosen.is_some() {
+    } else if status.policy == hotbay::Policy::CpuOnly && chosen.is_some() {
         "the policy is cpu-only; set it to prefer-gpu to use a GPU.".to_owned()
     } else if let Some(error) = with_error(State::Failed).or_else(|| with_error(State::Rejected)) {
         format!("{}.\n  Because {error}", error.help())
-    } else if let Some(Verdict { accelerator, lost: Some(reason), .. }) = sick_gpu {
+    } else if let Some(Verdict { accelerator, why_not: Some(reason), .. }) = sick_gpu {
         format!("look into {}: {reason}.", accelerator.id())
     } else if let Some(id) = disabled {
         format!("the plugin \"{id}\" is disabled; set /plugins/{id}/enabled to true in the config.")

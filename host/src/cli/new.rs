@@ -74,7 +74,7 @@ impl Scaffold {
                     filled("manifest.json", include_str!("new/rust/manifest.json")),
                     filled("src/lib.rs", include_str!("new/rust/lib.rs")),
                     filled(".gitignore", "/target\n"),
-                    filled("hotbay-plugin-api/Cargo.toml", include_str!("new/rust/sdk.toml")),
+                    filled("hotbay-plugin-api/Cargo.toml", sources::CARGO_TOML),
                 ];
                 let sdk = (sources::FILES.iter())
                     .map(|(path, text)| (format!("hotbay-plugin-api/{path}"), (*text).to_owned()));

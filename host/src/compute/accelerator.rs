@@ -96,6 +96,7 @@ impl Accelerator {
 
 /// Two are equal if they are one device of one host.
 impl PartialEq for Accelerator {
+    #[inline]
     fn eq(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.device, &other.device)
     }

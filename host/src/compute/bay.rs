@@ -16,9 +16,9 @@ use super::kernel::KernelCell;
 use super::queue::Queue;
 use super::release::Doomed;
 use crate::backend::{Instance, ListedDevice};
+use crate::budget::Budget;
 use crate::error::{Code, Error, Result};
 use crate::process::Process;
-use crate::task::Budget;
 
 pub(crate) struct Bay {
     id: String,

@@ -38,10 +38,15 @@ impl Context {
         if self.accelerator == other.accelerator {
             return Ok(());
         }
+        Err(self.foreign(other, what))
+    }
+
+    #[cold]
+    fn foreign(&self, other: &Self, what: &str) -> Error {
         let (ours, theirs) = (self.device().id(), other.device().id());
         let message =
             format!("this call is for {ours}, and its {what} belongs to another device, {theirs}");
-        Err(Error::invalid(message, format!("make the {what} on the device that uses it")))
+        Error::invalid(message, format!("make the {what} on the device that uses it"))
     }
 
     /// Its device.

@@ -13,6 +13,8 @@ pub(crate) struct Device {
     plugin: String,
     /// What the program has used, as bits of [`Use`]. Written only at each first use.
     used: AtomicU64,
+    /// Likewise the types that each of [`OPS`] has been used with, as bits of [`types_bit`].
+    used_ops: [AtomicU64; OPS.len()],
     /// Each context has a clone.
     pub(super) contexts: Arc<()>,
     known: Mutex<Known>,
@@ -30,6 +32,7 @@ struct Known {
 #[derive(Clone, Copy)]
 pub(super) struct Use(u64);
 
+/// In the order of their codes.
 pub(super) const OPS: [(abi::OpCode, OpName); 6] = [
     (abi::OP_MATMUL, OpName::MATMUL),
     (abi::OP_ADD, OpName::ADD),
@@ -40,15 +43,23 @@ pub(super) const OPS: [(abi::OpCode, OpName); 6] = [
 ];
 
 impl Use {
-    pub(super) const KERNELS: Self = Self(1 << 32);
-    pub(super) const NATIVE: Self = Self(1 << 33);
-    pub(super) const PINNED: Self = Self(1 << 34);
-    pub(super) const UNIFIED: Self = Self(1 << 35);
-    pub(super) const TIMING: Self = Self(1 << 36);
+    pub(super) const KERNELS: Self = Self(1);
+    pub(super) const NATIVE: Self = Self(1 << 1);
+    pub(super) const PINNED: Self = Self(1 << 2);
+    pub(super) const UNIFIED: Self = Self(1 << 3);
+    pub(super) const TIMING: Self = Self(1 << 4);
+}
 
-    #[inline]
-    pub(super) fn op(op: abi::OpCode, data_type: DataType) -> Self {
-        Self(1 << op | 1 << (16 + data_type.code()))
+/// An op's output has its input's type, or the one that this widens to.
+#[inline]
+fn types_bit(input: DataType, output: DataType) -> u64 {
+    1 << (2 * input.code() + u32::from(output != input))
+}
+
+#[inline]
+fn set(bits: &AtomicU64, bit: u64) {
+    if bits.load(Relaxed) & bit == 0 {
+        bits.fetch_or(bit, Relaxed);
     }
 }
 
@@ -62,6 +73,7 @@ impl Device {
         Self {
             plugin: plugin.to_owned(),
             used: AtomicU64::new(0),
+            used_ops: Default::default(),
             contexts: Arc::new(()),
             known,
             meter: Meter::default(),
@@ -108,31 +120,46 @@ impl Device {
 
     #[inline]
     pub(super) fn note(&self, used: Use) {
-        if self.used.load(Relaxed) & used.0 != used.0 {
-            self.used.fetch_or(used.0, Relaxed);
-        }
+        set(&self.used, used.0);
+    }
+
+    #[inline]
+    pub(super) fn note_op(&self, op: abi::OpCode, input: DataType, output: DataType) {
+        set(&self.used_ops[(op - abi::OP_MATMUL) as usize], types_bit(input, output));
+    }
+
+    /// Each op that the program has run, with its input's type and its output's.
+    fn ops_in_use(&self) -> impl Iterator<Item = (OpName, DataType, DataType)> {
+        OPS.into_iter().zip(&self.used_ops).flat_map(|((_, op), used)| {
+            let all = DataType::ALL.iter().flat_map(|&of| [(of, of), (of, of.widened())]);
+            all.filter(|&(input, output)| used.load(Relaxed) & types_bit(input, output) != 0)
+                .map(move |(input, output)| (op.clone(), input, output))
+        })
     }
 
     /// The first thing that the program has used and that `next` would take away.
-    pub(super) fn first_loss(&self, next: &DeviceFacts, next_has_native: bool) -> Option<String> {
+    pub(super) fn first_loss(
+        &self,
+        next: &DeviceFacts,
+        next_has_native: bool,
+        next_supports: impl Fn(&OpName, DataType, DataType) -> bool,
+    ) -> Option<String> {
         let (used, facts) = (self.used.load(Relaxed), self.facts());
-        let (old, new) = (&facts.capabilities, &next.capabilities);
-        let ops = OPS.map(|(code, name)| (1 << code, name.to_string()));
-        let types = DataType::ALL
-            .iter()
-            .map(|data_type| (1 << (16 + data_type.code()), data_type.to_string()));
+        let is_lost = |name: &str| facts.capabilities.has(name) && !next.capabilities.has(name);
+        let op = self.ops_in_use().find(|(op, input, output)| {
+            is_lost(&op.to_string()) || is_lost(input.name()) || !next_supports(op, *input, *output)
+        });
         let flags = [
             (Use::KERNELS, "jit"),
             (Use::PINNED, "pinned_memory"),
             (Use::UNIFIED, "unified_memory"),
             (Use::TIMING, "profiling"),
         ];
-        let mut named =
-            ops.into_iter().chain(types).chain(flags.map(|(bit, name)| (bit.0, name.to_owned())));
-        let lost = named.find(|(bit, name)| used & bit != 0 && old.has(name) && !new.has(name));
-        let native = (used & Use::NATIVE.0 != 0 && !next_has_native)
-            .then(|| abi::NATIVE_INTERFACE.to_owned());
-        lost.map(|(_, name)| name).or(native)
+        let flag = flags.into_iter().find(|(bit, name)| used & bit.0 != 0 && is_lost(name));
+        let native =
+            (used & Use::NATIVE.0 != 0 && !next_has_native).then_some(abi::NATIVE_INTERFACE);
+        let named = flag.map(|(_, name)| name).or(native).map(|name| format!("\"{name}\""));
+        op.map(|(op, input, output)| format!("{op} from {input} to {output}")).or(named)
     }
 
     /// Counts a failed call, and takes a lost device out of selection at once.

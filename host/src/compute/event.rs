@@ -10,8 +10,9 @@ use super::Context;
 use super::bay::{Bay, Serving};
 use super::device::{Device, Use};
 use crate::backend::Instance;
+use crate::budget::{Budget, Cancel};
 use crate::error::{Code, Error, Result};
-use crate::task::{Budget, Cancel, Task};
+use crate::task::Task;
 
 /// A wait for an event holds no gate; its slices only bound how long a retiring generation or a
 /// cancellation waits for it.

@@ -12,8 +12,8 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
+use crate::budget::Budget;
 use crate::error::Result;
-use crate::task::Budget;
 
 /// The longest that a blocking wait stays inside a gate.
 pub(super) const SLICE: Duration = Duration::from_millis(1);

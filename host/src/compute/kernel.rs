@@ -98,6 +98,15 @@ fn check_signature(source: &KernelSource) -> Result<()> {
 /// One argument of a kernel: a scalar, `&Buffer`, `&mut Buffer` or a slice. See [`args!`](crate::args).
 pub struct Arg<'a>(Value<'a>);
 
+impl fmt::Debug for Arg<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.0 {
+            Value::Scalar(scalar) => scalar.fmt(f),
+            Value::Range { data_type, len, .. } => write!(f, "[{data_type}; {len}]"),
+        }
+    }
+}
+
 enum Value<'a> {
     Scalar(Scalar),
     Range { region: Region<'a>, data_type: DataType, len: usize, writable: bool },
@@ -135,6 +144,7 @@ impl<'a> Arg<'a> {
             },
             Value::Range { region, data_type, len, .. } => abi::Argument {
                 data_type: data_type.code(),
+                reserved: 0,
                 scalar: 0,
                 data: region.raw(),
                 len: len as u64,

@@ -11,8 +11,8 @@ use hotbay_plugin_api::{
 
 use super::{Accelerator, Bay, Buffer, Matmul, Prepared, Stream};
 use crate::backend::{Instance, ListedDevice};
+use crate::budget::Budget;
 use crate::error::{Code, Error, Result};
-use crate::task::Budget;
 
 /// Odd, and long enough to reach both the vector part of a loop and its tail.
 const LEN: usize = 67;

@@ -181,7 +181,7 @@ impl Stream {
             leading: leading as u64,
             stride: stride as u64,
         };
-        self.run_op(abi::OP_MATMUL, T::TYPE, layouts[2].extent(shape.batch) == 0, || {
+        self.run_op(abi::OP_MATMUL, (T::TYPE, O::TYPE), layouts[2].extent(shape.batch) == 0, || {
             abi::MatmulDescriptor {
                 flags: shape.flags,
                 input_type: T::TYPE.code(),

@@ -16,12 +16,13 @@ use super::device::Device;
 use super::event::{Clock, Moment};
 use super::gate::SLICE;
 use super::kernel::KernelCell;
+use super::ops;
 use super::queue::Queue;
 use super::transfer::PIECE;
 use crate::backend::{Instance, ListedDevice};
+use crate::budget::Budget;
 use crate::error::{Code, Error, Result};
 use crate::observe::Swap;
-use crate::task::Budget;
 
 /// Compiling with the gates closed stalls the program, so a swap that finds a new kernel opens
 /// them and compiles first. After this many rounds it stalls rather than starve.
@@ -127,10 +128,16 @@ impl Prepared {
         found.ok_or_else(|| lacks(format!("the device {}", device.id())))
     }
 
-    fn check_fit(&self, devices: &[Arc<Device>]) -> Result<()> {
+    fn check_fit(&self, old: &Serving, devices: &[Arc<Device>]) -> Result<()> {
         devices.iter().filter(|device| device.is_in_use()).try_for_each(|device| {
-            let loss = device.first_loss(&self.find(device)?.facts, self.next().has_native());
-            loss.map_or(Ok(()), |name| Err(lacks(format!("\"{name}\" on {}", device.id()))))
+            let (next, ListedDevice { handle, facts }) = (self.next(), self.find(device)?);
+            let before = old.handle_of(device)?;
+            // Asked of a plain case, a backend may deny an op that it has run on other shapes.
+            let loss = device.first_loss(facts, next.has_native(), |op, input, output| {
+                ops::supports(next, *handle, op, input, output)
+                    || !ops::supports(&old.instance, before, op, input, output)
+            });
+            loss.map_or(Ok(()), |what| Err(lacks(format!("{what} on {}", device.id()))))
         })
     }
 
@@ -159,7 +166,7 @@ impl Prepared {
     /// Does the slow part of a swap while the old generation goes on serving.
     pub(crate) fn catch_up(&mut self, bay: &Bay) -> Result<()> {
         let devices = bay.all_devices();
-        self.check_fit(&devices)?;
+        self.check_fit(&*bay.serving()?, &devices)?;
         let kernels: Vec<_> =
             bay.control.lock().kernels.iter().map(|(_, cell)| cell.clone()).collect();
         kernels.iter().try_for_each(|cell| self.compile(cell))?;
@@ -198,7 +205,7 @@ impl Prepared {
         queues: &mut [MutexGuard<'_, Queue>],
     ) -> Result<Moved> {
         let (old, next) = (registry.open()?.clone(), self.next().clone());
-        self.check_fit(&bay.all_devices())?;
+        self.check_fit(&old, &bay.all_devices())?;
         registry.kernels.iter().try_for_each(|(_, cell)| self.compile(cell))?;
         let wanted: Vec<_> = queues
             .iter()

@@ -2,7 +2,7 @@
 
 use hotbay_plugin_api::{DataType, Element, OpName, Scalar, abi};
 
-use super::device::{OPS, Use};
+use super::device::OPS;
 use super::{Slice, SliceMut, Stream};
 use crate::backend::{Descriptor, Instance};
 use crate::error::{Error, Result};
@@ -66,14 +66,14 @@ impl Stream {
     pub(super) fn run_op<D: Descriptor>(
         &self,
         op: abi::OpCode,
-        input: DataType,
+        (input, output): (DataType, DataType),
         is_empty: bool,
         describe: impl FnOnce() -> D,
     ) -> Result<()> {
         self.submit(|instance, stream| {
             if !is_empty {
                 instance.run(stream, op, &describe())?;
-                self.context().device().note(Use::op(op, input));
+                self.context().device().note_op(op, input, output);
             }
             Ok(())
         })
@@ -114,9 +114,10 @@ impl Stream {
         self.acquire(a.region, false)?;
         self.acquire(b.region, false)?;
         self.acquire(out.region, true)?;
-        self.run_op(op, T::TYPE, out.is_empty(), || abi::BinaryDescriptor {
+        self.run_op(op, (T::TYPE, T::TYPE), out.is_empty(), || abi::BinaryDescriptor {
             flags: 0,
             data_type: T::TYPE.code(),
+            reserved: 0,
             len: out.len() as u64,
             a: a.region.raw(),
             b: b.region.raw(),
@@ -136,9 +137,10 @@ impl Stream {
         self.same_len(("x", x.len()), ("y", y.len()))?;
         self.acquire(x.region, false)?;
         self.acquire(y.region, true)?;
-        self.run_op(abi::OP_AXPY, T::TYPE, y.is_empty(), || abi::AxpyDescriptor {
+        self.run_op(abi::OP_AXPY, (T::TYPE, T::TYPE), y.is_empty(), || abi::AxpyDescriptor {
             flags: 0,
             data_type: T::TYPE.code(),
+            reserved: 0,
             len: y.len() as u64,
             alpha: Scalar::new(alpha).bits(),
             x: x.region.raw(),
@@ -186,7 +188,7 @@ impl Stream {
         }
         self.acquire(input.region, false)?;
         self.acquire(out.region, true)?;
-        self.run_op(op, T::TYPE, out.is_empty(), || abi::ReduceDescriptor {
+        self.run_op(op, (T::TYPE, O::TYPE), out.is_empty(), || abi::ReduceDescriptor {
             flags: 0,
             input_type: T::TYPE.code(),
             output_type: O::TYPE.code(),

@@ -12,8 +12,8 @@ use super::gate::{Drain, Gate};
 use super::queue::Queue;
 use super::usage::Usage;
 use crate::backend::Instance;
+use crate::budget::Budget;
 use crate::error::Result;
-use crate::task::Budget;
 
 /// How long a bay that is being dropped, or an allocation that failed, waits for queued work.
 const LAST_WAIT: Duration = Duration::from_secs(10);

@@ -13,9 +13,10 @@ use super::queue::Queue;
 use super::usage::Usage;
 use super::{Buffer, Context, StreamEvent};
 use crate::backend::Instance;
+use crate::budget::Budget;
 use crate::error::{Error, Result};
 use crate::observe::Tally;
-use crate::task::{Budget, Task};
+use crate::task::Task;
 
 /// A queue of work on one device, run in order.
 ///
@@ -90,7 +91,7 @@ impl Stream {
     }
 
     /// Checks that a buffer is this device's, and orders this stream after its other users.
-    #[inline]
+    #[inline(always)]
     pub(super) fn acquire(&self, region: Region<'_>, writes: bool) -> Result<()> {
         let allocation = region.allocation;
         self.context()
@@ -129,7 +130,7 @@ impl Stream {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn enter(&self) -> Result<MutexGuard<'_, Queue>> {
         self.context().bay().process.check()?;
         let queue = self.0.gate.enter();

@@ -12,16 +12,14 @@ pub(super) const PIECE: usize = 8 << 20;
 impl Stream {
     /// Fails unless two operands are equally long.
     #[inline]
-    pub(super) fn same_len(
-        &self,
-        (first, len): (&str, usize),
-        (second, other): (&str, usize),
-    ) -> Result<()> {
-        if len == other {
-            return Ok(());
-        }
+    pub(super) fn same_len(&self, first: (&str, usize), second: (&str, usize)) -> Result<()> {
+        if first.1 == second.1 { Ok(()) } else { Err(self.unequal(first, second)) }
+    }
+
+    #[cold]
+    fn unequal(&self, (first, len): (&str, usize), (second, other): (&str, usize)) -> Error {
         let message = format!("{first} has {len} elements, and {second} has {other}");
-        Err(self.refuse(Error::invalid(message, "pass equal lengths, using a slice if need be")))
+        self.refuse(Error::invalid(message, "pass equal lengths, using a slice if need be"))
     }
 
     /// Allocates a buffer and [`write`](Self::write)s `data` to it.

@@ -1,5 +1,6 @@
 //! Pinned and unified buffers, seen from the host with no copy.
 
+use std::fmt;
 use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering::{Relaxed, Release};
@@ -92,5 +93,17 @@ impl<T> DerefMut for ViewMut<'_, T> {
 impl<T> Drop for View<'_, T> {
     fn drop(&mut self) {
         self.buffer.allocation.cell.pins.fetch_sub(1, Release);
+    }
+}
+
+impl<T: fmt::Debug> fmt::Debug for View<'_, T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        (**self).fmt(f)
+    }
+}
+
+impl<T: fmt::Debug> fmt::Debug for ViewMut<'_, T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
     }
 }

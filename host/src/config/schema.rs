@@ -89,7 +89,12 @@ impl Schema {
                 "it refers to {target}, and only references that start with # are followed"
             ));
         }
-        let validator = jsonschema::options().offline().build(root);
+        let mut options = jsonschema::options().offline();
+        if root.get("$schema").is_none() {
+            // Named, so that a schema keeps its meaning when the library's default moves on.
+            options = options.with_draft(jsonschema::Draft::Draft202012);
+        }
+        let validator = options.build(root);
         let validator = validator
             .map_err(|error| format!("at {:?}, {error}", error.instance_path().as_str()))?;
         Ok(Self { root: root.clone(), validator })

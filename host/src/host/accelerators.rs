@@ -5,11 +5,12 @@ use std::sync::Arc;
 use hotbay_plugin_api::{Backend, Capabilities, DeviceKind, Health, entry_point};
 
 use super::{Core, Criteria};
+use crate::budget::{Budget, Cancel};
 use crate::catalog::Plugin;
 use crate::compute::Accelerator;
 use crate::error::{Code, Error, Result};
 use crate::supervisor::{Message, Offer};
-use crate::task::{Budget, Cancel, Task};
+use crate::task::Task;
 
 /// A host's devices, from [`Host::accelerators`](crate::Host::accelerators).
 ///
@@ -31,7 +32,7 @@ pub struct Verdict {
     /// Whether it met every requirement.
     pub qualified: bool,
     /// Why it was not chosen; none for the one that was.
-    pub lost: Option<String>,
+    pub why_not: Option<String>,
 }
 
 impl Core {
@@ -48,7 +49,11 @@ impl Core {
             return Ok(verdicts.swap_remove(0).accelerator);
         }
         let lost = verdicts.iter().map(|verdict| {
-            format!("{}: {}", verdict.accelerator.id(), verdict.lost.as_deref().unwrap_or_default())
+            format!(
+                "{}: {}",
+                verdict.accelerator.id(),
+                verdict.why_not.as_deref().unwrap_or_default()
+            )
         });
         Err(no_device("no device fits", lost, &failures))
     }
@@ -106,7 +111,7 @@ fn judge(devices: Vec<(Accelerator, Option<String>)>, criteria: &Criteria) -> Ve
             others.push(Verdict {
                 accelerator,
                 qualified: false,
-                lost: Some(reasons.join(", and ")),
+                why_not: Some(reasons.join(", and ")),
             });
         }
     }
@@ -118,7 +123,7 @@ fn judge(devices: Vec<(Accelerator, Option<String>)>, criteria: &Criteria) -> Ve
         doubles.push(Verdict {
             accelerator: accelerator.clone(),
             qualified: true,
-            lost: Some(lost),
+            why_not: Some(lost),
         });
         false
     });
@@ -134,7 +139,7 @@ fn judge(devices: Vec<(Accelerator, Option<String>)>, criteria: &Criteria) -> Ve
                     () if is_shared != *best_is_shared => format!("{id} has dedicated memory"),
                     () => format!("{id} ranks higher"),
                 });
-            Verdict { accelerator, qualified: true, lost }
+            Verdict { accelerator, qualified: true, why_not: lost }
         });
     ranked.chain(doubles).chain(others).collect()
 }

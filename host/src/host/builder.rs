@@ -2,7 +2,6 @@
 
 mod install;
 
-use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -16,9 +15,10 @@ pub use install::Installed;
 use super::{Core, Host};
 use crate::backend::ProbeCommand;
 use crate::catalog::Plugin;
-use crate::config::{Document, Policy, Settings, Sources};
+use crate::config::{Document, Settings, Sources};
 use crate::error::{Code, Error, Result};
 use crate::observe::{Bus, Subscription};
+use crate::policy::Policy;
 use crate::process::Process;
 use crate::supervisor::{self, Options, Survey, own_probe_command};
 
@@ -94,14 +94,18 @@ impl Builder {
     }
 
     /// Tries new plugins in this program, which must call [`probe_hook`](crate::probe_hook) as
-    /// the `hotbay` command does. It serves a program that cannot call that itself.
-    pub fn probe_command(
-        mut self,
-        program: impl Into<PathBuf>,
-        args: impl IntoIterator<Item = OsString>,
-    ) -> Self {
-        self.options.probe =
-            Some(ProbeCommand { program: Some(program.into()), args: args.into_iter().collect() });
+    /// the `hotbay` command does. It serves a program that cannot call that itself, and should be of
+    /// the same release of hotbay.
+    pub fn probe_command(mut self, program: impl Into<PathBuf>, args: &[&str]) -> Self {
+        let args = args.iter().map(Into::into).collect();
+        self.options.probe = Some(ProbeCommand { program: Some(program.into()), args });
+        self
+    }
+
+    /// For `hotbay check`, whose process is itself a trial.
+    #[doc(hidden)]
+    pub fn without_probe(mut self) -> Self {
+        self.options.probe = None;
         self
     }
 

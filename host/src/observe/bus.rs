@@ -148,7 +148,7 @@ fn trace(source: Option<&Source>, kind: &EventKind) {
 pub struct Subscription(Arc<Queue>);
 
 impl Subscription {
-    /// The next event, or `None` if none comes within `timeout` or the host has ended.
+    /// The next event, or `None` if none comes within `timeout` or it [has ended](Self::has_ended).
     pub fn next_timeout(&mut self, timeout: Duration) -> Option<Event> {
         let mut event = Poll::Pending;
         let pending = |unread: &mut Unread| {
@@ -157,6 +157,12 @@ impl Subscription {
         };
         self.0.changed.wait_while_for(&mut self.0.state.lock(), pending, timeout);
         if let Poll::Ready(event) = event { event } else { None }
+    }
+
+    /// Whether the host has ended, and every event has been read.
+    pub fn has_ended(&self) -> bool {
+        let unread = self.0.state.lock();
+        unread.closed && unread.missed == 0 && unread.events.is_empty()
     }
 
     /// The next event, or `None` once the host has ended. It needs no particular runtime.

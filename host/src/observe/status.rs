@@ -10,6 +10,7 @@ use serde::Serialize;
 
 use super::Meter;
 use crate::error::{Code, Error};
+use crate::policy::Policy;
 use crate::state::State;
 
 /// A host at one moment. Taking it calls no plugin, so it works while one hangs.
@@ -20,8 +21,8 @@ pub struct Status {
     pub live: bool,
     /// A device that the policy allows works.
     pub ready: bool,
-    /// The policy in force, as the config names it.
-    pub policy: String,
+    /// The policy in force.
+    pub policy: Policy,
     /// The config file in force, if any.
     #[serde(serialize_with = "super::lossy_path")]
     pub config_file: Option<PathBuf>,

@@ -8,13 +8,13 @@ use std::time::Instant;
 use hotbay_plugin_api::{BackendKind, DeviceKind, Health};
 use parking_lot::{Condvar, Mutex};
 
+use crate::budget::Budget;
 use crate::catalog::{Candidate, Catalog, Entry, Refusal};
 use crate::compute::{Accelerator, Bay, Device};
-use crate::config::Policy;
 use crate::error::{Code, Error, Result};
 use crate::observe::{FileStatus, Metrics, PluginStatus, Status};
+use crate::policy::Policy;
 use crate::state::State;
-use crate::task::Budget;
 
 pub(crate) struct Board {
     sheet: Mutex<Sheet>,
@@ -298,7 +298,7 @@ impl Board {
         Status {
             live: sheet.is_live(),
             ready: sheet.is_ready(),
-            policy: settings.policy.to_string(),
+            policy: settings.policy,
             config_file: settings.file.clone(),
             config_error: sheet.config_error.clone(),
             plugin_dirs: settings.plugin_dirs(),

@@ -7,13 +7,13 @@ use hotbay_plugin_api::ErrorKind;
 
 use super::{Message, Shared};
 use crate::backend::{Image, Instance, ListedDevice, Probe, Staged};
+use crate::budget::Budget;
 use crate::catalog::{Candidate, Origin};
 use crate::compute::check_known_answers;
 use crate::config::Settings;
 use crate::error::{Code, Error, Result};
 use crate::observe::{EventKind, Source};
 use crate::state::{State, Step};
-use crate::task::Budget;
 
 /// How long unloading waits for a call that was given up on.
 const LAST_CALL: Duration = Duration::from_millis(200);

@@ -6,9 +6,9 @@ use std::sync::Arc;
 use hotbay_plugin_api::{DeviceFacts, ErrorKind, Health, HealthReport};
 
 use crate::backend::ListedDevice;
+use crate::budget::Cancel;
 use crate::compute::{Device, Serving, check_known_answers, spot_check};
 use crate::error::Error;
-use crate::task::Cancel;
 
 /// A device is unhealthy when, between two checks, at least this many calls were the backend's
 /// faults, and at least one call in this many. Fewer make it degraded.
@@ -29,8 +29,12 @@ pub(super) fn check(serving: &Serving, generation: u64, answered: &Cancel) -> Ch
     let ask =
         |&(_, handle): &(_, _)| instance.health(handle).unwrap_or_else(|error| report_of(&error));
     let own: Vec<_> = devices.iter().map(ask).collect();
-    let metrics =
-        instance.metrics().inspect_err(|error| tracing::warn!("no metrics: {error}")).ok();
+    let metrics = instance.metrics().inspect_err(|error| {
+        if error.kind() != ErrorKind::Unsupported {
+            tracing::warn!("no metrics: {error}");
+        }
+    });
+    let metrics = metrics.ok();
     answered.raise();
     let reports = devices.into_iter().zip(own).map(|((device, handle), own)| {
         let is_suspect = device.health().status > Health::Healthy;

@@ -12,13 +12,14 @@ use std::time::{Duration, Instant};
 use super::generation::Generation;
 use super::health::Checkup;
 use super::{Message, Shared};
+use crate::budget::{Budget, Cancel, spawn};
 use crate::catalog::{Candidate, Catalog, Sibling};
 use crate::compute::Bay;
 use crate::config::Settings;
 use crate::error::{Error, Result};
 use crate::observe::{Build, Swap};
 use crate::state::{State, Step};
-use crate::task::{Budget, Cancel, Reply, spawn};
+use crate::task::Reply;
 use checks::Checks;
 use reconcile::Failure;
 

@@ -30,7 +30,9 @@ pub const ALLOC_ZEROED: u64 = 1;
 #[repr(C)]
 #[derive(Clone, Copy, Debug, StableAbi)]
 pub struct DeviceTable {
-    /// Writes an array of device facts, best device first, each with its `handle` added.
+    /// Writes an array, best device first, of `{"handle", "ordinal", "stable_id", "name", "kind",
+    /// "capabilities"}`. The kind is `cpu`, `gpu`, `npu` or `other`. No two devices share a
+    /// handle, an ordinal or a stable id. `schemas/device.json` has the optional keys.
     ///
     /// It makes no context on a device. A device keeps its handle for the life of the instance.
     pub list:

@@ -14,7 +14,8 @@ pub const HANDOVER_INTERFACE: &str = "hotbay.handover/1";
 #[repr(C)]
 #[derive(Clone, Copy, Debug, StableAbi)]
 pub struct Allocation {
-    /// The function that releases it, which outlives both plugins: `free`, `munmap`, `cuMemFree`.
+    /// The function that releases it, which outlives both plugins: `free`, `munmap`, `HeapFree`
+    /// (of the process's heap), `VirtualFree`, `cuMemFree`, `cuMemFreeHost`, `clReleaseMemObject`.
     /// The text stays valid while the describing instance lives.
     pub deallocator: Bytes,
     /// What that function takes: an address, or a driver's handle.
@@ -25,6 +26,8 @@ pub struct Allocation {
     pub context: u64,
     /// The kind that was asked for.
     pub kind: MemoryKind,
+    /// Always 0.
+    pub reserved: u32,
 }
 
 /// State: running. Threads: any, one at a time, while no work is queued and no call is using

@@ -15,6 +15,8 @@ pub const KERNEL_INTERFACE: &str = "hotbay.kernel/1";
 pub struct Argument {
     /// The type of the scalar, or of the range's elements.
     pub data_type: DataType,
+    /// Always 0.
+    pub reserved: u32,
     /// The scalar.
     pub scalar: ScalarBits,
     /// Where the range starts.
@@ -48,7 +50,21 @@ pub struct Launch {
 #[derive(Clone, Copy, Debug, StableAbi)]
 pub struct KernelTable {
     /// Builds `code`. `signature` is JSON: `{"form", "language", "name", "params": [{"name",
-    /// "type", "role"}], "reduction"}`.
+    /// "type", "role"}], "reduction"}`. Any other key is a hint, and may be ignored; an unknown
+    /// value is "unsupported".
+    ///
+    /// - `form`: `map` or `reduce`, in the language `portable`; or `native`, in `cuda-c`, `ptx`,
+    ///   `cubin`, `opencl-c` or a backend's own, with `name` as the entry point.
+    /// - `type`: `f16`, `bf16`, `f32`, `f64`, `i8` to `i64`, or `u8` to `u64`.
+    /// - `role`: `scalar`; `input`, `output` or `inout`, with an element for each index; or
+    ///   `table`, which is read anywhere.
+    /// - `reduction`: `sum`, `product`, `min` or `max`; null unless the form is `reduce`.
+    ///
+    /// Portable code is C statements that run once for each element. They see each parameter's
+    /// value by its name, half types as `f32` and an output as 0 at first; a table `t` as `t[j]`,
+    /// `at(t, j)` and `t_len`; `i`, `row`, `col` and `cols` as `i64`; the types by the names
+    /// above; and C's math functions, for either float type. A reduction combines the values of
+    /// its one output over each row.
     ///
     /// Code that does not compile is the caller's mistake, reported with the compiler's words.
     pub compile: unsafe extern "C" fn(

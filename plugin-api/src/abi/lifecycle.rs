@@ -19,7 +19,8 @@ pub struct Cancel {
 
 /// The order is `create`, `validate`, `initialize`, then `start` and `stop` in turn, `destroy`.
 ///
-/// Those six run one at a time, with no other call on the instance in progress.
+/// Those six run one at a time, with no other call on the instance in progress. One that has
+/// nothing to do returns "ok": any other status fails the step.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, StableAbi)]
 pub struct LifecycleTable {
@@ -27,10 +28,12 @@ pub struct LifecycleTable {
     pub create: unsafe extern "C" fn(host: Host, out: *mut Instance, error: ErrorSink) -> Status,
 
     /// Says what stands against `config` on this machine. The config is JSON that matches the
-    /// manifest's schema, with defaults filled in.
+    /// manifest's schema, with defaults filled in. A relative path whose schema has
+    /// `"format": "path"` has been joined to the config file's folder.
     ///
     /// Writes nothing, or an array of `{"severity": "error" or "warning", "code", "message",
-    /// "help"}`. State: loaded.
+    /// "help"}`. After an error whose code is `bad-config`, no other backend stands in for this
+    /// one. State: loaded.
     pub validate: unsafe extern "C" fn(
         instance: Instance,
         config: Bytes,

@@ -79,6 +79,8 @@ pub struct BinaryDescriptor {
     pub flags: u64,
     /// The type of all three arrays.
     pub data_type: DataType,
+    /// Always 0.
+    pub reserved: u32,
     /// Elements in each, never 0.
     pub len: u64,
     /// The left operand.
@@ -97,6 +99,8 @@ pub struct AxpyDescriptor {
     pub flags: u64,
     /// The type of `alpha` and both arrays.
     pub data_type: DataType,
+    /// Always 0.
+    pub reserved: u32,
     /// Elements in each, never 0.
     pub len: u64,
     /// The scale.

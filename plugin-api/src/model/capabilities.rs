@@ -150,9 +150,11 @@ impl Capabilities {
         }
     }
 
+    /// Listed one by one, so that a backend claims nothing new merely by being rebuilt.
     fn all_built_in_ops() -> Self {
+        use DataType::*;
         Self {
-            data_types: DataType::ALL.iter().copied().collect(),
+            data_types: [F16, Bf16, F32, F64, I8, I16, I32, I64, U8, U16, U32, U64].into(),
             ops: [OpName::MATMUL, OpName::ADD, OpName::MUL, OpName::AXPY, OpName::SUM, OpName::MAX]
                 .into(),
             asynchronous: true,
@@ -223,6 +225,7 @@ impl Capabilities {
     }
 
     /// Whether `platforms` admits the machine that this code runs on.
+    #[doc(hidden)]
     pub fn runs_here(&self) -> bool {
         use std::env::consts::{ARCH, OS};
         self.platforms.is_empty()

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 
 use crate::Error;
 
@@ -88,11 +88,17 @@ impl fmt::Display for Health {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct HealthReport {
-    /// How well it works.
+    /// How well it works. A name that the reader does not know counts as degraded.
+    #[serde(deserialize_with = "known_or_degraded")]
     pub status: Health,
     /// Why; may be empty.
     #[serde(default)]
     pub reason: String,
+}
+
+fn known_or_degraded<'de, D: Deserializer<'de>>(input: D) -> Result<Health, D::Error> {
+    let name = serde_json::Value::String(String::deserialize(input)?);
+    Ok(Health::deserialize(name).unwrap_or(Health::Degraded))
 }
 
 impl HealthReport {
@@ -104,5 +110,17 @@ impl HealthReport {
     /// All is well.
     pub fn healthy() -> Self {
         Self::new(Health::Healthy, "")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_later_backends_health_keeps_its_device_in_selection() {
+        let read = |json| serde_json::from_str::<HealthReport>(json).unwrap().status;
+        assert_eq!(read(r#"{"status": "throttled", "since": 3}"#), Health::Degraded);
+        assert_eq!(read(r#"{"status": "critical"}"#), Health::Critical);
     }
 }

@@ -68,3 +68,6 @@ impl Cancel {
         unsafe { (self.0.is_cancelled)(self.0.context) != 0 }
     }
 }
+
+// SAFETY: the ABI lets any thread ask, for as long as the step lasts.
+unsafe impl Sync for Cancel {}

@@ -88,6 +88,13 @@ pub struct AllocRequest {
     pub zeroed: bool,
 }
 
+impl AllocRequest {
+    /// A request whose bytes may be arbitrary.
+    pub fn new(device: u32, size: usize, kind: MemoryKind) -> Self {
+        Self { device, size, kind, zeroed: false }
+    }
+}
+
 /// Where the host sees a buffer.
 #[derive(Clone, Copy, Debug)]
 pub struct HostAddress(pub(crate) NonNull<u8>);

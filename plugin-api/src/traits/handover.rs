@@ -1,14 +1,20 @@
 //! Passing buffers to the next generation with no byte moved.
 
+use std::sync::{Mutex, PoisonError};
+
 use super::Memory;
-use crate::{MemoryKind, Result, abi};
+use crate::{HostMemory, MemoryKind, Result, abi};
 
 /// Lets a swap keep memory where it is. Without it, the host copies every buffer.
 ///
-/// [`HostMemory`](crate::HostMemory) has all three steps for memory in the process. An
-/// "unsupported" error from `describe` or `adopt` has the host copy that buffer; any other fails
-/// the swap.
-pub trait Handover: Memory {
+/// An "unsupported" error from `describe` or `adopt` has the host copy that buffer; any other fails
+/// the swap. For memory in the process, [`HostHandover`] does all of this with no `unsafe`.
+///
+/// # Safety
+///
+/// A description must be of the buffer given, and a buffer must release its memory only while it
+/// owns it: from its allocation, or after a commit that says so, until one that says otherwise.
+pub unsafe trait Handover: Memory {
     /// Describes a buffer's whole allocation.
     fn describe(&self, buffer: &Self::Buffer) -> Result<Allocation>;
 
@@ -18,6 +24,24 @@ pub trait Handover: Memory {
 
     /// Records whether dropping `buffer` now releases its memory. It must not fail or panic.
     fn commit(&self, buffer: &mut Self::Buffer, ownership: Ownership);
+}
+
+/// Gives [`Handover`] to a backend whose buffers are in the host's memory.
+pub trait HostHandover: Memory<Buffer = Mutex<HostMemory>> {}
+
+// SAFETY: each step is that of the buffer's own `HostMemory`.
+unsafe impl<B: HostHandover> Handover for B {
+    fn describe(&self, buffer: &Self::Buffer) -> Result<Allocation> {
+        Ok(buffer.lock().unwrap_or_else(PoisonError::into_inner).describe())
+    }
+
+    fn adopt(&self, _: u32, offer: Offer<'_>) -> Result<Self::Buffer> {
+        HostMemory::adopt(offer).map(Mutex::new)
+    }
+
+    fn commit(&self, buffer: &mut Self::Buffer, ownership: Ownership) {
+        buffer.get_mut().unwrap_or_else(PoisonError::into_inner).commit(ownership);
+    }
 }
 
 /// A whole allocation, as the old generation describes it.
@@ -44,6 +68,7 @@ impl Allocation {
             size: size as u64,
             context: 0,
             kind: kind.code(),
+            reserved: 0,
         })
     }
 

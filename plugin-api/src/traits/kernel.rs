@@ -25,7 +25,7 @@ pub trait Kernels: Memory {
 }
 
 /// How much of a kernel to run.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 #[non_exhaustive]
 pub struct Launch {
     /// For a map or a reduction: rows, never 0.

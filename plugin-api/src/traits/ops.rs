@@ -15,6 +15,9 @@ pub trait Ops: Memory {
 }
 
 /// One operation, with operands of type `R`.
+///
+/// A variant's struct never gains a field, which a rebuilt backend would overlook. What is new
+/// comes as a new variant.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub enum Op<R> {

@@ -1,5 +1,5 @@
 //! hotbay's CPU backend. The `hotbay` crate links it as its built-in backend, and `hotbay-cpu`
-//! exports it as a plugin file.
+//! exports it as a plugin file. It is for those two alone: its Rust API may change in any release.
 
 mod device;
 mod kernel;
@@ -11,8 +11,9 @@ mod workers;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
+use hotbay_plugin_api::driver::lock;
 use hotbay_plugin_api::{Backend, Cancel, Error, Finding, Interfaces, Result};
 
 use device::Machine;
@@ -106,11 +107,6 @@ impl Backend for Cpu {
         .map(|(name, value)| (name.to_owned(), value as f64))
         .into()
     }
-}
-
-/// No critical section here leaves its data half-changed, so a poisoned lock is still good.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 #[cfg(test)]

@@ -229,7 +229,8 @@ fn fill<T: Element>(stream: &mut Stream, to: At<'_>, pattern: &[u8], count: usiz
     })
 }
 
-impl Handover for Cpu {
+// SAFETY: each step is that of the buffer's own `HostMemory`, and the pool keeps only what it owns.
+unsafe impl Handover for Cpu {
     fn describe(&self, buffer: &HostMemory) -> Result<Allocation> {
         Ok(buffer.describe())
     }

@@ -20,9 +20,10 @@ mod selection;
 mod stream;
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use hotbay_plugin_api::driver::lock;
 use hotbay_plugin_api::{
     Backend, Cancel, Error, ErrorKind, Finding, Health, HealthReport, Interfaces, Result,
 };
@@ -158,11 +159,6 @@ impl Cuda {
         let devices = chosen.into_iter().map(Device::new).collect();
         Ok((Self { config, driver, devices, compiler, blas, shared }, warnings))
     }
-}
-
-/// No critical section here leaves its data half-changed, so a poisoned lock is still good.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 #[cfg(test)]

@@ -164,7 +164,8 @@ impl Memory for Cuda {
     }
 }
 
-impl Handover for Cuda {
+// SAFETY: a block describes itself, and is freed or pooled only while its `owned` is set.
+unsafe impl Handover for Cuda {
     fn describe(&self, buffer: &Buffer) -> Result<Allocation> {
         let Block { address, size, kind, .. } = buffer.block;
         // SAFETY: a block is one whole allocation, which that function of the driver releases.

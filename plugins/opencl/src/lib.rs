@@ -14,9 +14,10 @@ mod program;
 mod stream;
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use hotbay_plugin_api::driver::lock;
 use hotbay_plugin_api::{Backend, Cancel, Finding, Health, HealthReport, Interfaces, Result};
 
 use device::Device;
@@ -91,11 +92,6 @@ impl Backend for OpenCl {
         .map(|(name, value)| (name.to_owned(), value as f64))
         .into()
     }
-}
-
-/// No critical section here leaves its data half-changed, so a poisoned lock is still good.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 #[cfg(test)]

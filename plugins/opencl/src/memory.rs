@@ -163,7 +163,8 @@ impl Memory for OpenCl {
     }
 }
 
-impl Handover for OpenCl {
+// SAFETY: a buffer describes its own memory object, and releases it only while `is_owned` is set.
+unsafe impl Handover for OpenCl {
     fn describe(&self, buffer: &Buffer) -> Result<Allocation> {
         let Buffer { memory, size, device } = buffer;
         // SAFETY: it is a whole buffer of that size, and that function releases our one reference.

@@ -18,7 +18,7 @@ impl<'a> Hosted<'a> {
     pub(super) fn start(rig: &'a Rig) -> Self {
         let builder = (Host::builder().config_file(rig.path("config.json")))
             .plugin_dir(rig.path("plugins"))
-            .probe_command(hotbay_path(), [])
+            .probe_command(hotbay_path(), &[])
             .watch(true);
         let (events, host) = (builder.subscribe(), builder.start().unwrap());
         host.accelerators().initialize().unwrap();

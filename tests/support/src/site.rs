@@ -69,7 +69,7 @@ impl Site {
     pub fn builder(&self) -> Builder {
         let builder =
             Host::builder().plugin_dir(self.path("plugins")).config_file(self.path("config.json"));
-        builder.builtin(false).probe_command(hotbay_path(), [])
+        builder.builtin(false).probe_command(hotbay_path(), &[])
     }
 
     /// Starts [`builder`](Self::builder), watching, and waits for its first scan to settle.

@@ -66,6 +66,7 @@ fn bare_batch(rig: &Rig) -> Checked<Duration> {
     let add = abi::BinaryDescriptor {
         flags: 0,
         data_type,
+        reserved: 0,
         len: 1,
         a: a.at(0),
         b: b.at(0),

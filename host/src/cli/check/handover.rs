@@ -60,8 +60,10 @@ fn each_sort(rig: &Rig, case: fn(&Rig, usize, abi::MemoryKind) -> Checked) -> Ch
 
 fn describe(buffer: &Buffer, size: usize) -> Checked<abi::Allocation> {
     let (rig, deallocator) = (buffer.rig, abi::Bytes::new(b""));
-    let (table, mut out) =
-        (table(rig)?, abi::Allocation { deallocator, address: 0, size: 0, context: 0, kind: 0 });
+    let (table, mut out) = (
+        table(rig)?,
+        abi::Allocation { deallocator, address: 0, size: 0, context: 0, kind: 0, reserved: 0 },
+    );
     rig.sync()?;
     if !call!(rig.session, table, describe, buffer.handle, &raw mut out)
         .ok_or(abi::STATUS_UNSUPPORTED)?

@@ -8,7 +8,7 @@ use std::thread;
 use std::time::Duration;
 
 use hotbay::plugin_api::abi;
-use hotbay::{Accelerator, EventKind, Host, Step, Subscription};
+use hotbay::{Accelerator, Builder, EventKind, Host, Step, Subscription};
 use serde_json::json;
 
 use super::Subject;
@@ -21,11 +21,11 @@ use super::session::{Answer, Plugin, Session, need_overlap};
 const SWAPS: usize = 3;
 
 /// A host with this plugin alone, and none of the user's pins or policy.
-fn start(subject: &Subject) -> Checked<(Host, Subscription, Vec<Accelerator>)> {
+fn start(subject: &Subject, builder: Builder) -> Checked<(Host, Subscription, Vec<Accelerator>)> {
     let dir = tempfile::tempdir_in(&subject.scratch)?.keep();
     let entry = dir.join(format!("plugin{}", std::env::consts::DLL_SUFFIX));
     present(&subject.file, &entry)?;
-    let builder = Host::builder().plugin_dir(dir).builtin(false).config(json!({
+    let builder = builder.plugin_dir(dir).builtin(false).config(json!({
         "allow_world_writable": true,
         "cache_dir": subject.scratch,
         "timeout_seconds": subject.timeout.as_secs().min(86_400),
@@ -76,15 +76,17 @@ fn present(file: &Path, entry: &Path) -> io::Result<()> {
     Ok(())
 }
 
-/// The host probes it, checks its tables, starts it and checks its known answers.
+/// The host checks its tables, starts it and checks its known answers. The probe comes later: it
+/// tries the handover too, about which the groups in between can say more.
 pub fn load(subject: &Subject, report: &Reporter) {
-    report.check("host", None, || start(subject).map(drop));
+    report.check("host", None, || start(subject, Host::builder().without_probe()).map(drop));
 }
 
 pub fn swap(subject: &Subject, report: &Reporter) {
+    report.check("probe", None, || start(subject, Host::builder()).map(drop));
     report.check("under-traffic", None, || {
         need_overlap(subject)?;
-        let (host, _, devices) = start(subject)?;
+        let (host, _, devices) = start(subject, Host::builder())?;
         devices.iter().try_for_each(|device| swap_under_traffic(&host, device))
     });
 }
@@ -134,7 +136,7 @@ pub fn unload(plugin: &Plugin, report: &Reporter) -> Checked {
 
 /// A thread that used the backend ends only after the unloading, and must find nothing dangling.
 fn unmapped(subject: &Subject) -> Checked {
-    let (host, mut events, devices) = start(subject)?;
+    let (host, mut events, devices) = start(subject, Host::builder())?;
     let ((used, has_used), (release, released)) = (mpsc::channel(), mpsc::channel::<()>());
     let user = thread::spawn(move || {
         let round_trip = |device: Accelerator| {

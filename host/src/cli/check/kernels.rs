@@ -114,7 +114,7 @@ impl<'a> Operand<'a> {
 
     fn argument(&self) -> abi::Argument {
         let (data_type, len) = (self.data_type.code(), self.len as u64);
-        abi::Argument { data_type, scalar: 0, data: self.array.at(0), len }
+        abi::Argument { data_type, data: self.array.at(0), len, ..Default::default() }
     }
 
     fn expect(&self, values: impl IntoIterator<Item = f64>) -> Checked {

@@ -7,8 +7,8 @@ use std::thread;
 use proptest::prelude::*;
 
 use super::*;
+use crate::budget::Cancel;
 use crate::error::Code;
-use crate::task::Cancel;
 
 /// A stream whose queued work ends at a known time.
 struct Model {

@@ -12,11 +12,11 @@ use serde_json::Value;
 
 use super::Builder;
 use crate::backend::{Probe, Staging};
+use crate::budget::Budget;
 use crate::catalog::{Candidate, Catalog, Origin, Plugin, admit, config_of, is_library};
 use crate::config::{Problem, Settings};
 use crate::error::{Code, Error, Result, is_busy};
 use crate::file::{check_not_world_writable, open_regular};
-use crate::task::Budget;
 
 /// The folder, within a plugin directory, for the build that each install replaced.
 const PREVIOUS: &str = ".previous";
@@ -52,6 +52,7 @@ impl Builder {
 
     /// The settings that the plugin in `file` would be given: its section of the config, checked
     /// against its schema, with the defaults filled in. It runs none of the file's code.
+    #[doc(hidden)]
     pub fn plugin_config(&self, file: impl AsRef<Path>) -> Result<Value> {
         let (plugin, settings) = (Plugin::read(file.as_ref())?, self.settings()?);
         config_of(&plugin, &settings)

@@ -6,11 +6,12 @@ use std::time::Instant;
 use hotbay_plugin_api::{Health, HealthReport};
 
 use super::{Keeper, Order};
+use crate::budget::{Budget, Cancel, spawn};
 use crate::error::Code;
 use crate::observe::EventKind;
 use crate::supervisor::generation::{Generation, usable_devices};
 use crate::supervisor::health::{self, Chart, Checkup};
-use crate::task::{Budget, Cancel, Reply, spawn};
+use crate::task::Reply;
 
 pub(super) struct Checks {
     charts: Vec<Chart>,

@@ -6,13 +6,13 @@ use std::time::{Duration, Instant};
 use hotbay_plugin_api::SwapMode;
 
 use super::Keeper;
+use crate::budget::Budget;
 use crate::catalog::{Candidate, Refusal, admit};
 use crate::compute::{Moved, Prepared};
 use crate::error::{Code, Error, Result};
 use crate::observe::{EventKind, Swap};
 use crate::state::{IllegalTransition, State, Step};
 use crate::supervisor::generation::{Generation, is_worth_retrying, usable_devices};
-use crate::task::Budget;
 
 /// The wait before a retry doubles at most this often.
 const MOST_DOUBLINGS: u32 = 7;

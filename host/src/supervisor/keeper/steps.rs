@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use super::Keeper;
 use crate::backend::Instance;
+use crate::budget::{Budget, Cancel};
 use crate::compute::{Leftovers, Moved, Serving};
 use crate::error::{Code, Error, Result};
 use crate::observe::EventKind;
 use crate::state::{State, Step};
 use crate::supervisor::generation::Generation;
-use crate::task::{Budget, Cancel};
 
 const ASKED: &str = "the program asked";
 

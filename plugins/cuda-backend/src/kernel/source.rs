@@ -13,7 +13,7 @@ fn math() -> String {
                     template <> struct hb_real<float> { typedef float type; };\n"
         .to_owned();
     for (name, arity) in
-        portable::math_functions().chain(portable::MATH_TESTS.map(|test| (test, 1)))
+        portable::math_functions().chain(portable::MATH_TESTS.iter().map(|&test| (test, 1)))
     {
         let list = |item: fn(&str) -> String, between: &str| {
             ["x", "y", "z"][..arity].iter().map(|arg| item(arg)).collect::<Vec<_>>().join(between)

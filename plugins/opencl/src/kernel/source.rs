@@ -47,7 +47,7 @@ fn math(has_f64: bool) -> String {
     let mut text = format!(
         "#define HB_REAL(x) __typeof__(_Generic((x), f32: (f32)0, default: ({widest})0))\n"
     );
-    let tests = portable::MATH_TESTS.map(|test| (test, 1));
+    let tests = portable::MATH_TESTS.iter().map(|&test| (test, 1));
     for (name, arity) in portable::math_functions().chain(tests) {
         let list = |item: &dyn Fn(&str) -> String, between| {
             ["x", "y", "z"][..arity].iter().map(|arg| item(arg)).collect::<Vec<_>>().join(between)

@@ -74,9 +74,25 @@ impl Case for Elementwise {
         let (flags, data_type, len) = (0, self.data_type.code(), self.len as u64);
         if self.formula == Formula::Axpy {
             let alpha = bits(&self.alpha());
-            Descriptor::Axpy(abi::AxpyDescriptor { flags, data_type, len, alpha, x: a, y: out })
+            Descriptor::Axpy(abi::AxpyDescriptor {
+                flags,
+                data_type,
+                reserved: 0,
+                len,
+                alpha,
+                x: a,
+                y: out,
+            })
         } else {
-            Descriptor::Binary(abi::BinaryDescriptor { flags, data_type, len, a, b, out })
+            Descriptor::Binary(abi::BinaryDescriptor {
+                flags,
+                data_type,
+                reserved: 0,
+                len,
+                a,
+                b,
+                out,
+            })
         }
     }
 

@@ -13,9 +13,9 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use hotbay_plugin_api::{
-    AllocRequest, Allocation, Backend, BackendKind, Cancel, DataType, DeviceFacts, DeviceKind,
-    Devices, Error, Handover, HostMemory, Interfaces, Memory, MemoryKind, Offer, Op, OpName, Ops,
-    Ownership, Progress, Result, Span, Streams,
+    AllocRequest, Backend, BackendKind, Cancel, DataType, DeviceFacts, DeviceKind, Devices, Error,
+    HostHandover, HostMemory, Interfaces, Memory, MemoryKind, Op, OpName, Ops, Progress, Result,
+    Span, Streams,
 };
 
 hotbay_plugin_api::export!(Example);
@@ -166,20 +166,4 @@ impl Ops for Example {
 }
 
 /// A swap keeps buffers where they are. Without this, the host would copy them.
-impl Handover for Example {
-    fn describe(&self, buffer: &Buffer) -> Result<Allocation> {
-        Ok(buffer.lock().unwrap().describe())
-    }
-
-    fn adopt(&self, _device: u32, offer: Offer<'_>) -> Result<Buffer> {
-        HostMemory::adopt(offer).map(Mutex::new)
-    }
-
-    fn commit(&self, buffer: &mut Buffer, ownership: Ownership) {
-        // This must not panic, even if an earlier call did while it held the lock.
-        buffer
-            .get_mut()
-            .unwrap_or_else(|poisoned| poisoned.into_inner())
-            .commit(ownership);
-    }
-}
+impl HostHandover for Example {}

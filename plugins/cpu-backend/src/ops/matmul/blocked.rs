@@ -4,6 +4,7 @@
 //! Each sum is taken in the same order however the result is cut, so the number of threads changes
 //! no bit of it.
 
+use std::array::from_fn;
 use std::ops::Range;
 
 use hotbay_plugin_api::{Matmul, Matrix, Result};
@@ -182,49 +183,52 @@ unsafe fn pack_a<T: Number>(
 ///
 /// # Safety
 ///
-/// `b` must hold `depth` by `cols` elements, and `to` their panels.
+/// `b` must hold `depth` by `cols` elements, adjacent in one direction, and `to` their panels.
 unsafe fn pack_b<T: Number<Wide: Float>>(b: View<T>, depth: usize, cols: usize, to: Rows<T::Wide>) {
     /// How many rows ahead to prefetch: the processor does not follow rows that lie far apart.
     const AHEAD: usize = 4;
-    let line = T::Wide::LINE;
-    let whole = if b.col_step == 1 { cols / line } else { 0 };
     vectorized(
         #[inline(always)]
-        || {
+        move || {
             let line = T::Wide::LINE;
+            let place = |inner: usize, col: usize| to.at(col / line, inner * line + col % line);
+            // SAFETY: the caller's promise. Each use below names eight elements inside the block.
+            let read = |from: *mut T| unsafe { from.cast::<[T; 8]>().read() };
+            // SAFETY: as above, and a line is a multiple of eight.
+            let write =
+                |inner, col, values| unsafe { place(inner, col).cast::<[_; 8]>().write(values) };
+            // Whole eights go by vectors, whichever way `b` lies. The rest goes one by one.
+            let whole_cols = cols / 8 * 8;
+            let whole_depth = if b.col_step == 1 { depth } else { depth / 8 * 8 };
+            if b.col_step == 1 {
+                for inner in 0..depth {
+                    let row = b.at(inner, 0);
+                    for col in (0..whole_cols).step_by(8) {
+                        prefetch(row.wrapping_add(AHEAD * b.row_step + col));
+                        let values = read(row.wrapping_add(col));
+                        write(inner, col, from_fn(|lane| values[lane].widen()));
+                    }
+                }
+            } else {
+                for col in (0..whole_cols).step_by(8) {
+                    for inner in (0..whole_depth).step_by(8) {
+                        let square: [_; 8] = from_fn(|lane| read(b.at(inner, col + lane)));
+                        for row in 0..8 {
+                            write(inner + row, col, from_fn(|lane| square[lane][row].widen()));
+                        }
+                    }
+                }
+            }
             for inner in 0..depth {
-                for panel in 0..whole {
-                    let from = b.at(inner, panel * line);
-                    prefetch(from.wrapping_add(AHEAD * b.row_step));
-                    // SAFETY: the caller's promise.
-                    let (from, to) = unsafe {
-                        let to = std::slice::from_raw_parts_mut(to.at(panel, inner * line), line);
-                        (std::slice::from_raw_parts(from, line), to)
-                    };
-                    widen(from, to);
+                let done = if inner < whole_depth { whole_cols } else { 0 };
+                for col in done..cols.next_multiple_of(line) {
+                    // SAFETY: the caller's promise. Stale padding might be subnormal, and so slow.
+                    unsafe {
+                        *place(inner, col) =
+                            if col < cols { (*b.at(inner, col)).widen() } else { T::Wide::ZERO };
+                    }
                 }
             }
         },
     );
-    for panel in whole..cols.div_ceil(line) {
-        // SAFETY: the caller's promise.
-        let lines = unsafe { std::slice::from_raw_parts_mut(to.at(panel, 0), depth * line) };
-        let width = line.min(cols - panel * line);
-        if width < line {
-            // What was there might be subnormal, and so slow.
-            lines.fill(T::Wide::ZERO);
-        }
-        for lane in 0..width {
-            let column = b.from(0, panel * line + lane);
-            for (inner, line) in lines.chunks_exact_mut(line).enumerate() {
-                // SAFETY: the caller's promise.
-                line[lane] = unsafe { *column.at(inner, 0) }.widen();
-            }
-        }
-    }
-}
-
-#[inline(always)]
-fn widen<T: Number>(from: &[T], to: &mut [T::Wide]) {
-    to.iter_mut().zip(from).for_each(|(to, from)| *to = from.widen());
 }
