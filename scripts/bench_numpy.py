@@ -21,8 +21,8 @@ from pathlib import Path
 for forced in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
     os.environ.pop(forced, None)
 
-import numpy as np  # noqa: E402
-from threadpoolctl import threadpool_info  # type: ignore[import-untyped]  # noqa: E402
+import numpy as np
+from threadpoolctl import threadpool_info  # type: ignore[import-untyped]
 
 Job = Callable[[], object]
 Row = dict[str, float]

@@ -7,7 +7,7 @@ use std::process::Command;
 use hotbay_test_support::{Ran, Site, built_library};
 use serde_json::json;
 
-use crate::builds::{Findings, c_backend, cargo_build, compile, patch, repository, scaffold};
+use crate::builds::{Findings, c_backend, cargo_build, compile, patch, scaffold};
 
 /// What both scaffolds offer.
 pub const OFFERED: [&str; 6] = [
@@ -108,10 +108,8 @@ fn the_rust_scaffold_conforms() {
 
 /// Applies each of the guide's diffs whose file is in `dir`. Returns how many there were.
 fn follow_the_guide(dir: &Path) -> usize {
-    let guide = fs::read_to_string(repository("docs/authors.md")).unwrap();
-    let diffs = guide.split("```diff\n").skip(1).map(|rest| rest.split("```").next().unwrap());
     let mut applied = 0;
-    for diff in diffs {
+    for diff in hotbay_test_support::snippets("docs/authors.md", "diff") {
         let (file, hunks) = diff.strip_prefix("--- ").unwrap().split_once('\n').unwrap();
         if !dir.join(file).exists() {
             continue;

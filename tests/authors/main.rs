@@ -1,5 +1,5 @@
-//! What a third-party author meets: the header, `hotbay new`, `check` and `install`, the guide and
-//! the release archive. `.ci/authors` runs the ignored tests.
+//! What a third-party author meets: the header, `hotbay new`, `check` and `install`, the manual, old
+//! builds and the release archive. `.ci/authors` runs the ignored tests.
 
 mod builds;
 
@@ -9,4 +9,5 @@ mod first_backend;
 mod mixed_builds;
 mod old_builds;
 mod stale_header;
+mod stale_manual;
 mod unpacked_release;

@@ -96,3 +96,18 @@ fn kernels_get_their_grid_their_ranges_and_their_local_memory_or_a_reason() {
     }
     assert_eq!(stream.context().accelerator().health().status, Health::Healthy);
 }
+
+#[test]
+#[ignore = "needs PoCL"]
+fn the_manuals_kernel_reverses_each_block() {
+    let code = hotbay_test_support::snippets("docs/opencl.md", "c").remove(0);
+    let site = site_with(json!({}));
+    let (host, _events) = host(&site);
+    let stream = stream_on(&host, "opencl:0");
+    let source = KernelSource::native(Language::OPENCL_C, "reverse", code).in_out::<f32>("x");
+    let mut x = stream.upload(&(0..128).map(|n| n as f32).collect::<Vec<_>>()).unwrap();
+    let grid = Grid::new([2, 1, 1], [64, 1, 1]).shared_bytes(64 * 4);
+    stream.launch(&compile(&stream, &source).unwrap(), grid, args![&mut x]).unwrap();
+    let expected: Vec<_> = (0..128).map(|n| (n ^ 63) as f32).collect();
+    assert_eq!(stream.download(&x).unwrap(), expected);
+}

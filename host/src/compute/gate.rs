@@ -15,7 +15,7 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 use crate::budget::Budget;
 use crate::error::Result;
 
-/// The longest that a blocking wait stays inside a gate.
+/// How long a blocking wait stays inside a gate. Only a long wait takes a few of these at once.
 pub(super) const SLICE: Duration = Duration::from_millis(1);
 /// How long the first attempt to close may hold calls back.
 const FIRST_PATIENCE: Duration = Duration::from_millis(3);

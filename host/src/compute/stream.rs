@@ -160,8 +160,10 @@ impl Stream {
     /// Waits, in slices, until the stream is idle, and makes one call before anything else is
     /// queued. A failure of earlier work is returned instead.
     pub(super) fn when_idle<R>(&self, call: impl FnOnce(&mut Queue) -> Result<R>) -> Result<R> {
-        let mut queue = self.enter()?;
-        while !queue.drain(SLICE) {
+        let (mut queue, mut slice) = (self.enter()?, SLICE);
+        while !queue.drain(slice) {
+            // Each waking takes a core from a CPU backend's work for a moment.
+            slice = (slice + SLICE).min(4 * SLICE);
             MutexGuard::unlock_fair(queue);
             queue = self.enter()?;
         }

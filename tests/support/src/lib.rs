@@ -29,6 +29,14 @@ pub fn built_library(name: &str) -> PathBuf {
     path
 }
 
+/// The fenced blocks in one language on a page of the manual, such as `docs/cli.md`.
+pub fn snippets(page: &str, language: &str) -> Vec<String> {
+    let root = PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("../..");
+    let text = std::fs::read_to_string(root.join(page)).unwrap();
+    let fence = format!("```{language}\n");
+    text.split(&fence).skip(1).map(|rest| rest.split("```").next().unwrap().to_owned()).collect()
+}
+
 /// Waits for a condition that no event announces.
 #[track_caller]
 pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {

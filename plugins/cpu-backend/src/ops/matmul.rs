@@ -1,6 +1,7 @@
 //! The matrix product: blocked for floats, and a plain loop for integers.
 
 mod blocked;
+mod pack;
 mod strip;
 
 use hotbay_plugin_api::{DataType, Matmul, Matrix, Result, bf16, f16};

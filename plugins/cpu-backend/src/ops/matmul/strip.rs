@@ -75,8 +75,6 @@ pub(in crate::ops) struct Strip<W> {
     pub(super) alpha: W,
     /// When it is 0, `c` is not read.
     pub(super) beta: W,
-    /// The next strip's `a`, which is only prefetched, and so may point anywhere.
-    pub(super) next_a: Rows<W>,
 }
 
 /// A strip whose maker has kept the promise of [`Strip::multiply`].
@@ -107,14 +105,8 @@ impl<W: Float> Strip<W> {
     #[inline(always)]
     unsafe fn multiply<S: Simd, const WIDEST: usize>(&self, simd: S) {
         let lanes = size_of::<W::Vector<S>>() / size_of::<W>();
-        // Each tile prefetches its share of the next strip.
-        let share = self.depth.div_ceil(W::LINE).div_ceil(self.cols.div_ceil(WIDEST * lanes));
-        let (mut col, mut ahead) = (0, 0);
+        let mut col = 0;
         while col < self.cols {
-            for line in ahead..self.depth.div_ceil(W::LINE).min(ahead + share) {
-                (0..ROWS).for_each(|row| prefetch(self.next_a.at(row, line * W::LINE)));
-            }
-            ahead += share;
             macro_rules! tile {
                 ($vectors:expr) => {{
                     // SAFETY: the caller's promise, and each of the vectors starts inside `c`.
@@ -253,7 +245,7 @@ mod tests {
             let a = Rows { first: a.as_mut_ptr(), step: depth };
             let b = Rows { first: b.as_mut_ptr(), step: depth * W::LINE };
             let result = Rows { first: c.as_mut_ptr(), step };
-            let strip = Strip { rows, depth, cols, a, b, c: result, alpha, beta, next_a: a };
+            let strip = Strip { rows, depth, cols, a, b, c: result, alpha, beta };
             // SAFETY: the vectors have those sizes.
             unsafe { strip.multiply::<S, WIDEST>(simd) };
             assert_eq!(c, expected, "{rows} rows of {cols}");

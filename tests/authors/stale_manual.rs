@@ -1,0 +1,153 @@
+//! The manual's snippets work as they stand. Those in Rust are doctests, the guide's diffs are in
+//! `first_backend`, and the OpenCL kernel is in `tests/opencl`.
+
+use std::fs;
+use std::process::Command;
+
+use hotbay_test_support::{Fixture, Ran, Site, hotbay_path, snippets};
+use serde_json::json;
+
+use crate::builds::{c_backend, repository};
+
+/// Runs a script in the site, with `hotbay` on the path. It must succeed.
+fn run_script(site: &Site, script: &str) -> Ran {
+    let script = format!("set -eo pipefail; hotbay() {{ \"$0\" \"$@\"; }}\n{script}");
+    Ran::of(&mut site.wrapped(&["bash", "-c", &script], &[])).exits(0)
+}
+
+#[test]
+fn no_snippet_goes_untested() {
+    let tested = [
+        ("README.md", &["sh", "sh", "rust"][..]),
+        ("docs/architecture.md", &["text"]),
+        ("docs/authors.md", &["sh", "diff", "diff", "diff"]),
+        ("docs/cli.md", &["sh"]),
+        ("docs/configuration.md", &["jsonc"]),
+        ("docs/embedding.md", &["rust", "rust"]),
+        ("docs/opencl.md", &["c"]),
+        ("docs/operating.md", &["sh", "ini", "yaml"]),
+    ];
+    let names = fs::read_dir(repository("docs")).unwrap().map(|page| page.unwrap().file_name());
+    let pages = names.map(|name| format!("docs/{}", name.display()));
+    for page in pages.chain(["README.md".to_owned()]) {
+        let text = fs::read_to_string(repository(&page)).unwrap();
+        let found: Vec<_> =
+            text.lines().filter_map(|line| line.strip_prefix("```")).step_by(2).collect();
+        let expected = tested.iter().find(|(name, _)| *name == page).map_or(&[][..], |row| row.1);
+        assert_eq!(found, expected, "{page}");
+    }
+}
+
+#[test]
+fn ci_runs_the_readmes_first_commands() {
+    let ci = fs::read_to_string(repository(".ci/run")).unwrap();
+    for line in snippets("README.md", "sh")[0].lines() {
+        let command = line.split('#').next().unwrap().trim();
+        assert!(ci.lines().any(|line| line.starts_with(command)), "{command}");
+    }
+}
+
+#[test]
+#[ignore = "needs `cargo build --release` and bash"]
+fn the_readmes_live_swap_fails_no_call() {
+    let site = Site::new();
+    fs::create_dir(site.path("target")).unwrap();
+    let release = hotbay_path().parent().unwrap().with_file_name("release");
+    std::os::unix::fs::symlink(release, site.path("target/release")).unwrap();
+    // Each pause becomes a wait for the event that it allows time for.
+    let patient = r#"exec > log; awaited=(exercising swapped)
+        sleep() {
+            timeout 120 bash -c "until grep -q ${awaited[0]} log; do sleep 0.1; done" || kill %%
+            awaited=("${awaited[@]:1}")
+        }"#;
+    run_script(&site, &format!("{patient}\n{}", snippets("README.md", "sh")[1]));
+    let log = fs::read_to_string(site.path("log")).unwrap();
+    assert!(log.lines().last().unwrap().contains(" 0 failed, 0 wrong, 1 swap"), "{log}");
+}
+
+#[test]
+#[ignore = "needs bash"]
+fn the_guides_commands_install_a_backend() {
+    let site = Site::new();
+    fs::copy(c_backend(&site, &[]), site.path("libacme.so")).unwrap();
+    let ran = run_script(&site, &snippets("docs/authors.md", "sh")[0]);
+    assert!(ran.stdout.lines().any(|line| line.contains("acme:0") && line.contains("healthy")));
+}
+
+#[test]
+#[ignore = "needs bash"]
+fn the_compute_examples_write_their_results() {
+    let site = Site::with_cpu();
+    let header = "{'descr': '<f4', 'fortran_order': False, 'shape': (1, 1), }\n";
+    let start = [b"\x93NUMPY\x01\x00", &[header.len() as u8, 0][..], header.as_bytes()].concat();
+    for (name, value) in [("A", 2.0_f32), ("B", 3.0), ("X", 4.0), ("Y", 0.0)] {
+        let array = [&start, &value.to_le_bytes()[..]].concat();
+        fs::write(site.path(format!("{name}.npy")), array).unwrap();
+    }
+    run_script(&site, &snippets("docs/cli.md", "sh")[0]);
+    for (name, value) in [("C", 5.0_f32), ("Z", 10.0), ("S", 4.0), ("OUT", 8.0)] {
+        let array = fs::read(site.path(format!("{name}.npy"))).unwrap();
+        assert!(array.ends_with(&value.to_le_bytes()), "{name}");
+    }
+}
+
+#[test]
+fn the_sample_config_takes_effect() {
+    let site = Site::with_cpu();
+    fs::write(site.path("config.json"), &snippets("docs/configuration.md", "jsonc")[0]).unwrap();
+    let devices = site.run(&["devices", "--json"]).exits(0).json();
+    assert_eq!(devices[0]["details"]["threads"], 2);
+}
+
+#[test]
+#[ignore = "needs bash, curl and jq"]
+fn the_rollout_is_confirmed_and_rolled_back() {
+    let site = Site::new();
+    let build = |version| Fixture::gpu(version).manifest("id", json!("cuda")).bytes();
+    site.install("libhotbay_cuda-1.0.0.so", &build(0));
+    fs::write(site.path("libhotbay_cuda-1.1.0.so"), build(1)).unwrap();
+    let mut host = site.serve(&["--listen", "127.0.0.1:0"]);
+    let address = host.events.expect("listening")["address"].clone();
+    let script = snippets("docs/operating.md", "sh")[0]
+        .replace("/srv/plugins", "plugins")
+        .replace("localhost:9464", address.as_str().unwrap());
+    let lines: Vec<_> = script.lines().collect();
+    host.events
+        .expect_where("state", |event| event["plugin"] == "cuda" && event["to"] == "running");
+    run_script(&site, lines[0]);
+    assert_eq!(host.events.expect("swapped")["version"], "1.1.0");
+    assert_eq!(run_script(&site, lines[1]).stdout.matches(r#""version": "1.1.0""#).count(), 2);
+    run_script(&site, lines[2]);
+    assert_eq!(host.events.expect("swapped")["version"], "1.0.0");
+}
+
+/// Only their command lines and routes: neither systemd nor Kubernetes runs here.
+#[test]
+#[ignore = "needs curl"]
+fn the_service_files_start_a_host_that_answers() {
+    let [unit, pod] = ["ini", "yaml"].map(|kind| snippets("docs/operating.md", kind).remove(0));
+    let after = |text: &str, start: &str, end: char| -> Vec<String> {
+        let parts = text.split(start).skip(1);
+        parts.map(|rest| rest.split(end).next().unwrap().replace([',', '"'], "")).collect()
+    };
+    let routes = after(&pod, "httpGet: { path: ", ',');
+    assert_eq!(routes.len(), 2);
+    for line in [after(&unit, "/hotbay run", '\n'), after(&pod, "args: [run", ']')].concat() {
+        let site = Site::new();
+        site.install("libgpu.so", &Fixture::gpu(1).bytes());
+        let local = |word| match word {
+            "/srv/plugins" | "/plugins" => "plugins",
+            "/etc/hotbay.json" => "config.json",
+            port if port.ends_with(":9464") => "127.0.0.1:0",
+            other => other,
+        };
+        let args: Vec<_> =
+            line.split_whitespace().filter(|&word| word != "--json").map(local).collect();
+        let mut host = site.serve(&args);
+        let address = host.events.expect("listening")["address"].clone();
+        for route in &routes {
+            let url = format!("{}{route}", address.as_str().unwrap());
+            Ran::of(Command::new("curl").args(["--fail", "--retry", "8", &url])).exits(0);
+        }
+    }
+}
