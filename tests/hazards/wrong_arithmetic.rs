@@ -216,7 +216,7 @@ fn products_that_are_shared_among_workers_are_right() {
 fn products_that_span_several_blocks_are_right() {
     let rig = Rig::cpu();
     // Deep, wide, tall, and thin enough to be turned round.
-    for sizes in [[1, 19, 515, 23], [1, 17, 9, 530], [2, 250, 11, 10], [1, 3, 300, 270]] {
+    for sizes in [[1, 19, 2051, 23], [1, 17, 9, 530], [2, 250, 11, 10], [1, 3, 1030, 270]] {
         for transposed in [[false, false], [false, true], [true, false], [true, true]] {
             let product =
                 Product { sizes, transposed, padding: 2, shares_b: true, scales: [1, -1] };
@@ -230,7 +230,7 @@ fn products_that_span_several_blocks_are_right() {
 
 #[test]
 fn the_number_of_threads_changes_no_bit_of_a_product() {
-    let (m, k, n) = (150, 700, 90);
+    let (m, k, n) = (150, 1100, 90);
     let inexact = |len: usize| (0..len).map(|n| (n as f32).sin()).collect::<Vec<_>>();
     let products = [1, 2, 7].map(|threads| {
         let config = json!({ "threads": threads, "compiler": null });
@@ -277,4 +277,17 @@ fn a_long_sum_stays_accurate() {
     // Summed in order, it would be 4% off.
     let exact = f64::from(0.1_f32) * len as f64;
     assert!((f64::from(rig.stream.download(&out).unwrap()[0]) / exact - 1.0).abs() < 1e-6);
+}
+
+#[test]
+fn the_largest_tile_fits_the_scratch_memory() {
+    let rig = Rig::cpu();
+    // Half results are staged, at the deepest block and at the widest.
+    for (m, k, n) in [(240, 1024, 64), (240, 256, 256)] {
+        let [a, b] = [m * k, k * n].map(|len| rig.stream.upload(&vec![f16::ONE; len]).unwrap());
+        let mut c = rig.stream.alloc::<f16>(16 * m * n).unwrap();
+        let shape = Matmul::new(m, k, n).batch(16).strides(0, 0, m * n);
+        rig.stream.matmul(shape, &a, &b, &mut c).unwrap();
+        assert!(rig.stream.download(&c).unwrap().iter().all(|sum| sum.to_f64() == k as f64));
+    }
 }

@@ -15,13 +15,18 @@ use crate::memory::Place;
 use crate::ops::number::{Arithmetic, Number};
 use crate::workers::Workers;
 
-/// A block of `b` is this many rows of this many bytes: half of a small second-level cache.
-const DEPTH: usize = 256;
-const WIDTH_BYTES: usize = 1024;
+/// A block of `b` takes half of a small second-level cache. The deeper it is, the less often the
+/// result is read and written.
+const BLOCK_BYTES: usize = 256 << 10;
+const MOST_DEPTH: usize = 1024;
+/// A block's rows are a multiple of the widest strip of registers, and at most four.
+const NARROWEST_BYTES: usize = BLOCK_BYTES / MOST_DEPTH;
+/// Tiles side by side read the same rows of `a`, of which this much stays in the third-level cache.
+const SHARED_BYTES: usize = 4 << 20;
+/// With fewer rows than this to pass by it, packing a block would cost more than that saves.
+const FEWEST_ROWS: usize = 86 * ROWS;
 /// The most rows in a tile whose sums wait in scratch memory.
 const STAGED_ROWS: usize = 40 * ROWS;
-/// Multiplications that take one worker some milliseconds.
-const LONG: usize = 1 << 27;
 /// Up to this many rows, packing a transposed `b` costs more than multiplying by it.
 const THIN: usize = 16;
 
@@ -38,9 +43,7 @@ where
 {
     let op = &if op.b.transposed && op.m <= THIN && op.n > op.m { flipped(op) } else { *op };
     let hands = (multiplications(op) / SHARED_FROM).clamp(1, workers.count());
-    let is_staged = View::<O>::of(&op.c, 0).in_place().is_none();
-    let most = (if is_staged { STAGED_ROWS } else { op.m }, WIDTH_BYTES / size_of::<T::Wide>());
-    let (height, width) = tile_size(op, most, hands);
+    let (height, width) = tile_size(op, largest_tile::<O>(op), hands);
     let (down, across) = (op.m.div_ceil(height), op.n.div_ceil(width));
     let tiles = op.batch * down * across;
     let piece = if hands == 1 { tiles } else { (tiles / (8 * hands)).max(1) };
@@ -55,16 +58,29 @@ where
     })
 }
 
+/// Cuts `k` into equal parts.
+fn block_depth(k: usize) -> usize {
+    k.div_ceil(k.div_ceil(MOST_DEPTH))
+}
+
+/// The most rows and columns that the caches and the scratch memory allow.
+fn largest_tile<O: Number>(op: &Matmul<Place>) -> (usize, usize) {
+    let size = size_of::<O::Wide>();
+    let rows = match View::<O>::of(&op.c, 0).in_place() {
+        Some(_) => (SHARED_BYTES / size / op.k).max(FEWEST_ROWS),
+        None => STAGED_ROWS,
+    };
+    (rows, (MOST_DEPTH / block_depth(op.k)).min(4) * NARROWEST_BYTES / size)
+}
+
 /// Cuts the result until its tiles are small enough, and can be shared evenly.
 fn tile_size(op: &Matmul<Place>, most: (usize, usize), hands: usize) -> (usize, usize) {
     let (mut down, mut across) = (op.m.div_ceil(most.0), op.n.div_ceil(most.1));
-    // Long work is cut finer, so that a worker which is held up leaves some of it to the others.
-    let fewest = if hands > 1 && multiplications(op) / hands >= LONG { 4 * hands } else { hands };
     loop {
         let height = op.m.div_ceil(down).next_multiple_of(ROWS);
         let width = op.n.div_ceil(across).next_multiple_of(32);
         let tiles = op.batch * op.m.div_ceil(height) * op.n.div_ceil(width);
-        let is_even = (tiles >= fewest && tiles.is_multiple_of(hands)) || tiles >= 8 * hands;
+        let is_even = tiles.is_multiple_of(hands) || tiles >= 8 * hands;
         if is_even || (height <= 4 * ROWS && width <= 32) {
             return (height, width);
         }
@@ -80,7 +96,7 @@ fn tile_size(op: &Matmul<Place>, most: (usize, usize), hands: usize) -> (usize, 
 /// # Safety
 ///
 /// The tile must lie inside the result, and no other thread may use it. It must be no larger than
-/// [`multiply`] allows.
+/// [`largest_tile`] allows.
 unsafe fn multiply_tile<T, O>(
     op: &Matmul<Place>,
     batch: usize,
@@ -96,7 +112,7 @@ unsafe fn multiply_tile<T, O>(
     let b = View::<T>::of(&op.b, batch).from(0, cols.start);
     let c = View::<O>::of(&op.c, batch).from(rows.start, cols.start);
     let (rows, cols) = (rows.len(), cols.len());
-    let most_depth = op.k.div_ceil(op.k.div_ceil(DEPTH));
+    let most_depth = block_depth(op.k);
 
     // A spare line after each panel and row spreads them over the cache's sets.
     let mut rest = scratch;
@@ -105,7 +121,7 @@ unsafe fn multiply_tile<T, O>(
         Rows { first: part.as_mut_ptr(), step }
     };
     let packed_b = reserve(cols.div_ceil(line), (most_depth + 1) * line);
-    let packed_a = reserve(ROWS, DEPTH + line);
+    let packed_a = reserve(ROWS, most_depth + line);
     let (sums, (alpha, first_beta)) = match c.in_place() {
         Some(c) => (c, scales(op)),
         None => (reserve(rows, cols), (T::Wide::ONE, T::Wide::ZERO)),
