@@ -7,8 +7,10 @@ mod reduction;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+#[doc(hidden)]
+pub use keep::KEEP;
 pub(crate) use keep::attach;
-pub use keep::{KEEP, keep};
+pub use keep::keep;
 pub use recent::Recent;
 pub use reduction::{PARTIALS_BYTES, Pass, passes};
 

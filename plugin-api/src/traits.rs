@@ -8,6 +8,6 @@ mod ops;
 
 pub use backend::{Backend, Cancel};
 pub use device::{AllocRequest, Devices, HostAddress, Memory, Native, Progress, Span, Streams};
-pub use handover::{Allocation, Handover, Offer, Ownership};
+pub use handover::{Allocation, Handover, HostHandover, Offer, Ownership};
 pub use kernel::{Arg, Args, Kernels, Launch};
 pub use ops::{Axpy, Binary, Matmul, Matrix, Op, Ops, Reduce};
