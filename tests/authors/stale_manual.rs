@@ -62,7 +62,7 @@ fn the_readmes_live_swap_fails_no_call() {
         }"#;
     run_script(&site, &format!("{patient}\n{}", snippets("README.md", "sh")[1]));
     let log = fs::read_to_string(site.path("log")).unwrap();
-    assert!(log.lines().last().unwrap().contains(" 0 failed, 0 wrong, 1 swap"), "{log}");
+    assert!(log.lines().last().unwrap().contains(" 0 failed, 0 wrong, 1 swap,"), "{log}");
 }
 
 #[test]

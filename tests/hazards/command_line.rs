@@ -1,8 +1,8 @@
 //! The command's output, for people and for programs.
 
-use std::process::Stdio;
+use std::process::{Command, Stdio};
 
-use hotbay_test_support::{CPlugin, Fixture, Site};
+use hotbay_test_support::{CPlugin, Fixture, Ran, Site, hotbay_path};
 use serde_json::{Value, json};
 
 #[test]
@@ -156,7 +156,7 @@ fn bench_reports_the_benchmarks_that_were_asked_for() {
         (1, &json!("swap-pause-4mib"))
     );
     assert!(results[0]["median_seconds"].as_f64() > Some(0.0));
-    site.run(&["bench", "--only", "nothing"]).exits(2);
+    assert!(site.run(&["bench", "--only", "nothing"]).exits(2).stderr.contains("call-bare"));
 
     let names = ["call-bare", "call-host", "matmul-f64-64", "launch-and-wait", "start-warm"];
     let flags = names.map(|name| format!("--only={name}"));
@@ -172,8 +172,8 @@ fn bench_reports_the_benchmarks_that_were_asked_for() {
 fn bench_leaves_out_what_a_device_lacks_and_fails_on_a_wrong_result() {
     let site = Site::new();
     site.install("libplain.so", &CPlugin::new(1).bytes());
-    let ran = site.run(&["bench", "--json", "--no-builtin", "--only", "matmul-f32-64"]).exits(0);
-    assert_eq!(ran.json(), json!([]));
+    let ran = site.run(&["bench", "--json", "--no-builtin", "--only", "matmul-f32-64"]).exits(1);
+    assert_eq!(ran.json()["error"]["code"], "unsupported");
     assert!(ran.stderr.contains("matmul-f32-64 was left out"), "{ran:?}");
 
     // It passes its known answers, and goes wrong later.
@@ -195,4 +195,22 @@ fn wrong_usage_exits_with_2() {
         assert_ne!(site.run(args).exits(2).stderr, "");
     }
     assert!(site.run(&["completions", "zsh"]).exits(0).stdout.contains("--no-builtin"));
+}
+
+#[test]
+fn doctor_points_to_plugins_that_a_build_left_beside_the_command() {
+    let site = Site::new();
+    let (command, plugin) = (site.path("hotbay"), site.path("libfix.so"));
+    // By another process, so that no thread here forks while the copy is open for writing.
+    Ran::of(Command::new("cp").arg(hotbay_path()).arg(&command)).exits(0);
+    let next = || {
+        let mut doctor = Command::new(&command);
+        doctor
+            .args(["doctor", "--json"])
+            .envs(site.command(&[]).get_envs().filter_map(|(name, value)| Some((name, value?))));
+        Ran::of(&mut doctor).exits(0).json()["next"].as_str().unwrap().to_owned()
+    };
+    assert!(!next().contains("--plugins"));
+    std::fs::write(plugin, Fixture::gpu(1).bytes()).unwrap();
+    assert!(next().contains("are not searched; pass `--plugins "));
 }

@@ -12,7 +12,7 @@ mod kernels;
 mod model;
 mod weights;
 
-use std::io::{self, BufRead, Write};
+use std::io::{self, BufRead, ErrorKind::BrokenPipe, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::mpsc::{self, Receiver};
@@ -29,7 +29,8 @@ type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>
 const LINES_AT_ONCE: usize = 256;
 const MATCHES: usize = 3;
 
-/// Reads lines, and prints for each the earlier lines that are nearest in meaning.
+/// Reads lines, and prints for each the earlier lines that are nearest in meaning. Only a
+/// line's first 256 tokens count.
 #[derive(Parser)]
 struct Args {
     /// A folder with config.json, tokenizer.json and model.safetensors [default: download them]
@@ -49,6 +50,9 @@ struct Args {
 fn main() -> ExitCode {
     hotbay::probe_hook();
     let Err(error) = run(Args::parse()) else { return ExitCode::SUCCESS };
+    if error.downcast_ref().is_some_and(|error: &io::Error| error.kind() == BrokenPipe) {
+        return ExitCode::SUCCESS;
+    }
     eprintln!("error: {error:#}");
     ExitCode::FAILURE
 }

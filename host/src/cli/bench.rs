@@ -150,7 +150,8 @@ pub fn run(common: &Common, args: &Args, out: &Output) -> Outcome {
     if let Some(text) =
         args.only.iter().find(|text| !BENCHMARKS.iter().any(|(name, _)| is_chosen(name, text)))
     {
-        let message = format!("no benchmark's name contains {text:?}");
+        let names = BENCHMARKS.map(|(name, _)| name).join(", ");
+        let message = format!("no benchmark's name contains {text:?}; they are {names}");
         return Err(Error::new(Code::INVALID_ARGUMENT, message, crate::USAGE));
     }
     let (host, accelerator) = select(common.builder(), args)?;
@@ -173,6 +174,10 @@ pub fn run(common: &Common, args: &Args, out: &Output) -> Outcome {
         }
     }
     drop(progress);
+    if results.is_empty() {
+        let message = format!("{} can run none of these benchmarks", setting.accelerator.id());
+        return Err(Error::new(Code::UNSUPPORTED, message, "choose others, or another device"));
+    }
     if out.json {
         out.document(&results.iter().map(|(name, figure)| figure.json(name)).collect::<Vec<_>>());
     } else {

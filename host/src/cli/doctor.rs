@@ -2,6 +2,7 @@
 
 mod machine;
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use hotbay::{Builder, Criteria, DeviceKind, Error, EventKind, State, Status, Verdict};
@@ -98,6 +99,18 @@ fn print(
     }
 }
 
+/// The command's own folder, if a build has left plugins there and the host has found none.
+fn unsearched_build(status: &Status) -> Option<PathBuf> {
+    let folder = std::env::current_exe().ok()?.parent()?.to_owned();
+    let is_plugin = |file: PathBuf| {
+        file.extension().is_some_and(|end| end == std::env::consts::DLL_EXTENSION)
+            && hotbay::inspect(file).is_ok()
+    };
+    let is_it = status.files.iter().all(|file| file.path.is_none())
+        && folder.read_dir().ok()?.flatten().any(|entry| is_plugin(entry.path()));
+    is_it.then_some(folder)
+}
+
 /// The one thing that is likeliest to help.
 fn next_step(status: &Status, verdicts: &[Verdict], machine: &Machine) -> String {
     let chosen = verdicts
@@ -132,6 +145,11 @@ fn next_step(status: &Status, verdicts: &[Verdict], machine: &Machine) -> String
         format!("look into {}: {reason}.", accelerator.id())
     } else if let Some(id) = disabled {
         format!("the plugin \"{id}\" is disabled; set /plugins/{id}/enabled to true in the config.")
+    } else if let Some(beside) = unsearched_build(status) {
+        let beside = beside.display();
+        format!(
+            "the plugins in {beside} are not searched; pass `--plugins {beside}`, or install them."
+        )
     } else if !machine.gpus.is_empty() {
         format!("this machine has a GPU that no plugin offers; put its backend in {folder}.")
     } else if chosen.is_some() {

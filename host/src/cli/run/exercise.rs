@@ -37,7 +37,8 @@ impl Summary {
     pub fn report(&self, swaps: u64, out: &Output) -> bool {
         let Self { calls, failed, wrong, longest_call } = *self;
         let keys = json!({ "calls": calls, "failed": failed, "wrong": wrong, "swaps": swaps, "longest_call_seconds": longest_call.as_secs_f64() });
-        out.event("summary", keys, &format!("{calls} calls, {failed} failed, {wrong} wrong, {swaps} swaps, the longest call {longest_call:.1?}"));
+        let plural = if swaps == 1 { "" } else { "s" };
+        out.event("summary", keys, &format!("{calls} calls, {failed} failed, {wrong} wrong, {swaps} swap{plural}, the longest call {longest_call:.1?}"));
         failed == 0 && wrong == 0
     }
 

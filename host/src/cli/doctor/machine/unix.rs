@@ -9,10 +9,11 @@ use super::{folders, gpu_vendor};
 pub(super) const VARIABLES: [&str; 2] = ["LD_LIBRARY_PATH", "TMPDIR"];
 
 /// What each library is for, and how its file's name starts.
-pub(super) const LIBRARIES: [(&str, &str); 4] = [
+pub(super) const LIBRARIES: [(&str, &str); 5] = [
     ("CUDA driver library", "libcuda.so.1"),
     ("NVRTC, for CUDA kernels", "libnvrtc.so"),
     ("cuBLAS, for fast matmul", "libcublas.so"),
+    ("OpenCL loader", "libOpenCL.so.1"),
     ("libmvec, for CPU kernels", "libmvec.so.1"),
 ];
 

@@ -13,10 +13,11 @@ use super::{folders, gpu_vendor};
 pub(super) const VARIABLES: [&str; 2] = ["TEMP", "TMP"];
 
 /// What each library is for, and how its file's name starts.
-pub(super) const LIBRARIES: [(&str, &str); 3] = [
+pub(super) const LIBRARIES: [(&str, &str); 4] = [
     ("CUDA driver library", "nvcuda.dll"),
     ("NVRTC, for CUDA kernels", "nvrtc64_"),
     ("cuBLAS, for fast matmul", "cublas64_"),
+    ("OpenCL loader", "OpenCL.dll"),
 ];
 
 /// It comes and goes with the driver's library.
