@@ -247,3 +247,13 @@ fn events_match_their_schema_and_reach_the_log() {
         assert!(log.contains(words), "no {words} in\n{log}");
     }
 }
+
+#[test]
+fn a_subscription_has_ended_only_once_the_host_has_and_all_is_read() {
+    let rig = crate::Rig::plain();
+    let mut events = rig.host.subscribe();
+    assert!(!events.has_ended());
+    drop(rig.host);
+    assert!(!events.has_ended());
+    assert!(events.by_ref().count() > 0 && events.has_ended());
+}

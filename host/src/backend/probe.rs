@@ -6,7 +6,7 @@
 
 use std::ffi::OsString;
 use std::fs::{self, File};
-use std::io::{self, Read, Write};
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
 
@@ -16,6 +16,7 @@ use serde::{Deserialize, Serialize};
 use super::Staged;
 use crate::budget::Budget;
 use crate::catalog::{Candidate, Sibling};
+use crate::child::last_words;
 use crate::config::Settings;
 use crate::error::{Code, Error, Result};
 
@@ -23,8 +24,6 @@ use crate::error::{Code, Error, Result};
 const VARIABLE: &str = "HOTBAY_PROBE";
 /// Raised whenever a request or a report changes: the child may be of another release.
 const PROTOCOL: &str = "1";
-/// How much of the end of the child's output an error quotes.
-const QUOTED_BYTES: usize = 400;
 
 /// A program that calls [`probe_hook`](crate::probe_hook).
 #[derive(Clone, Debug, Default)]
@@ -161,8 +160,10 @@ impl ProbeCommand {
             }
             (_, Err(error)) => Err(error),
             (Some(trial), Ok(())) => Err(crashed(&trial, status.and_then(Result::ok), &output)),
-            (None, Ok(())) => Err(self
-                .unusable(&io::Error::other(format!("it did not answer{}", last_words(&output))))),
+            (None, Ok(())) => Err(self.unusable(&io::Error::other(format!(
+                "it did not answer{}",
+                last_words(&output).unwrap_or_default()
+            )))),
         };
         let _ = fs::remove_file(&output);
         if let (Ok(Probe::Passed), Some(cache)) = (&verdict, cache)
@@ -216,20 +217,9 @@ impl ProbeCommand {
 fn crashed(trial: &Trial, status: Option<ExitStatus>, output: &Path) -> Error {
     let doing = format!("{trial:?}").to_lowercase();
     let status = status.map_or_else(String::new, |status| format!(" ({status})"));
-    let message =
-        format!("it ended the process that tried it, while {doing}{status}{}", last_words(output));
+    let message = format!(
+        "it ended the process that tried it, while {doing}{status}{}",
+        last_words(output).unwrap_or_default()
+    );
     Error::new(Code::PROBE_CRASHED, message, "use another build, and tell its author")
-}
-
-fn last_words(output: &Path) -> String {
-    let mut tail = Vec::new();
-    let _ = File::open(output).and_then(|mut file| {
-        let start = file.metadata()?.len().saturating_sub(QUOTED_BYTES as u64);
-        io::Seek::seek(&mut file, io::SeekFrom::Start(start))?;
-        file.take(QUOTED_BYTES as u64).read_to_end(&mut tail)
-    });
-    match String::from_utf8_lossy(&tail).trim() {
-        "" => String::new(),
-        words => format!("; it printed {words:?}"),
-    }
 }

@@ -1,8 +1,9 @@
 //! Both sides of `hotbay.keep/1`.
 
 use std::collections::BTreeMap;
-use std::sync::{Mutex, OnceLock, PoisonError};
+use std::sync::{Mutex, OnceLock};
 
+use super::lock;
 use crate::{Result, abi, image};
 
 /// The service, for a host to offer. Its function ignores the context.
@@ -32,7 +33,7 @@ unsafe extern "C" fn serve(_: *mut (), name: abi::Bytes, handle: u64) -> u64 {
     static KEPT: Mutex<BTreeMap<Vec<u8>, u64>> = Mutex::new(BTreeMap::new());
     // SAFETY: by the ABI's contract the name is live for the call.
     let name = unsafe { name.as_slice() };
-    let mut kept = KEPT.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut kept = lock(&KEPT);
     match handle {
         0 => kept.get(name).copied().unwrap_or(0),
         _ => *kept.entry(name.to_vec()).or_insert(handle),

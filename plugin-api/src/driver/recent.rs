@@ -1,6 +1,6 @@
 //! The kernels that were compiled last.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use crate::{KernelSource, Result};
 
@@ -23,7 +23,7 @@ impl<K> Recent<K> {
     /// The kernel for `source`, from `load` unless it is among the latest. No lock is held while
     /// a kernel is loaded or dropped.
     pub fn get(&self, source: &KernelSource, load: impl FnOnce() -> Result<K>) -> Result<Arc<K>> {
-        let lock = || self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let lock = || super::lock(&self.0);
         let mut oldest_first = lock();
         if let Some(place) = oldest_first.iter().position(|(own, _)| own == source) {
             let kernel = Arc::clone(&oldest_first[place].1);

@@ -3,6 +3,7 @@
 use std::sync::{Mutex, PoisonError};
 
 use super::Memory;
+use crate::driver::lock;
 use crate::{HostMemory, MemoryKind, Result, abi};
 
 /// Lets a swap keep memory where it is. Without it, the host copies every buffer.
@@ -32,7 +33,7 @@ pub trait HostHandover: Memory<Buffer = Mutex<HostMemory>> {}
 // SAFETY: each step is that of the buffer's own `HostMemory`.
 unsafe impl<B: HostHandover> Handover for B {
     fn describe(&self, buffer: &Self::Buffer) -> Result<Allocation> {
-        Ok(buffer.lock().unwrap_or_else(PoisonError::into_inner).describe())
+        Ok(lock(buffer).describe())
     }
 
     fn adopt(&self, _: u32, offer: Offer<'_>) -> Result<Self::Buffer> {

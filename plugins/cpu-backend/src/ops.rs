@@ -12,26 +12,15 @@ use crate::memory::Place;
 use crate::stream::Stream;
 use number::{Arithmetic, Number};
 
-/// Every type has every operation. A product or a sum may also be stored widened.
-#[inline]
-fn is_supported<R>(op: &Op<R>) -> bool {
-    let (input, output) = op.types();
-    match op {
-        Op::Matmul(_) | Op::Sum(_) => output == input || output == input.widened(),
-        Op::Add(_) | Op::Mul(_) | Op::Axpy(_) | Op::Max(_) => output == input,
-        _ => false,
-    }
-}
-
 impl Ops for Cpu {
     fn supports(&self, _: u32, op: &Op<()>) -> bool {
-        is_supported(op)
+        op.has_usual_types()
     }
 
     #[inline]
     fn run(&self, stream: &mut Stream, op: Op<Span<'_, HostMemory>>) -> Result<()> {
         let op = op.map(Place::of);
-        if !is_supported(&op) {
+        if !op.has_usual_types() {
             return Err(op.unsupported());
         }
         with_element!(op.types().0, T => run::<T>(stream, &op), else Err(op.unsupported()))

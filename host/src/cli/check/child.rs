@@ -1,16 +1,15 @@
 //! Runs one group of checks in a child process, so that a crash or a hang is a finding.
 
 use std::fs::{self, File};
-use std::io::{self, Read, Seek, SeekFrom, Write};
-use std::path::{Path, PathBuf};
+use std::io::{self, Write};
+use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use super::report::{Check, Line, Reporter, Stop};
 use super::{Group, Subject};
+use crate::child::{end_with_the_parent, last_words};
 
-/// How much of the end of the child's output a finding quotes.
-const QUOTED_BYTES: u64 = 400;
 /// glibc then scribbles on new and freed memory, and caches none that would pass for a leak.
 const STRICT_HEAP: &str = "glibc.malloc.perturb=85:glibc.malloc.tcache_count=0";
 
@@ -75,22 +74,12 @@ pub fn run(group: Group, subject: &Subject) -> io::Result<Vec<Check>> {
     Ok(checks)
 }
 
-fn last_words(output: &Path) -> io::Result<String> {
-    let (mut file, mut tail) = (File::open(output)?, Vec::new());
-    file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(QUOTED_BYTES)))?;
-    file.take(QUOTED_BYTES).read_to_end(&mut tail)?;
-    Ok(match String::from_utf8_lossy(&tail).trim() {
-        "" => String::new(),
-        words => format!("; it printed {words:?}"),
-    })
-}
-
 /// The child's side. It exits as a program does, so the plugin's destructors are tried too.
 pub fn serve() -> ! {
     let mut line = String::new();
     io::stdin().read_line(&mut line).expect("the parent writes a request");
     let (group, subject, report): Request = serde_json::from_str(&line).expect("and it is JSON");
-    crate::child::end_with_the_parent();
+    end_with_the_parent();
     let file = File::options().append(true).open(report).expect("the parent made the report");
     let report = Reporter { group: group.name(), file };
     group.run(&subject, &report);
