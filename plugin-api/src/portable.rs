@@ -169,6 +169,17 @@ pub fn translate(source: &KernelSource, dialect: Dialect, math: &str) -> Result<
     Ok(lines.join("\n"))
 }
 
+/// Whether a portable body may loop, so that even one element may take long.
+///
+/// It looks for the words `for`, `while` and `goto`, also in comments. So the answer is a hint for
+/// scheduling, and nothing may depend on it for correctness.
+#[doc(hidden)]
+pub fn may_loop(source: &KernelSource) -> bool {
+    String::from_utf8_lossy(&source.code)
+        .split(|c: char| !c.is_alphanumeric() && c != '_')
+        .any(|word| matches!(word, "for" | "while" | "goto"))
+}
+
 fn unsupported(source: &KernelSource) -> Error {
     let KernelSource { form, language, .. } = source;
     Error::unsupported(format!("this device runs no {form} kernel in the language {language}"))
@@ -241,4 +252,20 @@ fn reduction_parts(reduction: Reduction, out: &Param) -> String {
          HB_FN void hb_store(HB_PARAMS, const i64 row, const hb_acc hb_value) {{\n{}}}",
         store(out, "row", "hb_value")
     )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_whole_keyword_counts_as_a_loop() {
+        let loops = |body: &str| may_loop(&KernelSource::map(body));
+        for body in ["for(;;);", "do out++; while (out < x)", "again: if (--x) goto again"] {
+            assert!(loops(body), "{body}");
+        }
+        for body in ["", "out = before + for_each + while2", "out = x > 0 ? x : 0"] {
+            assert!(!loops(body), "{body}");
+        }
+    }
 }

@@ -6,7 +6,7 @@ mod source;
 use std::ops::Range;
 
 use hotbay_plugin_api::{
-    Arg, Args, Error, Form, HostMemory, KernelSource, Kernels, Launch, Result, Role,
+    Arg, Args, Error, Form, HostMemory, KernelSource, Kernels, Launch, Result, Role, portable,
 };
 use libloading::Library;
 
@@ -56,13 +56,11 @@ impl Kernels for Cpu {
                 part.and_then(|part| Ok(Entry::Reduce { part: *part, finish: *finish? }))
             }
         };
-        let body = String::from_utf8_lossy(&source.code);
-        let mut words = body.split(|c: char| !c.is_alphanumeric() && c != '_');
         Ok(Kernel {
             entry: entry
                 .map_err(|error| Error::compile(error.to_string(), "check the body's braces"))?,
             roles: source.params.iter().map(|param| param.role).collect(),
-            loops: words.any(|word| matches!(word, "for" | "while" | "goto")),
+            loops: portable::may_loop(source),
             _library: library,
         })
     }
