@@ -10,6 +10,10 @@
 //! | `hb_acc`, `HB_IDENTITY`, `hb_combine(a, b)` | a reduction's type, start and step |
 //! | `hb_store(HB_ARGS, row, value)` | stores a reduction's result |
 
+mod packer;
+
+pub use packer::Packer;
+
 use crate::{DataType, Error, Form, KernelSource, Language, Param, Reduction, Result, Role};
 
 /// The math functions that a body may call, with their number of arguments. Each computes in f32
@@ -92,7 +96,8 @@ pub struct Slot {
 }
 
 /// What a launch passes, in order: for a scalar, its bytes as stored; for a buffer, a pointer to
-/// its first element; and after a table's pointer, its length as an `i64`.
+/// its first element; and after a table's pointer, its length as an `i64`. A [`Packer`] gives a
+/// launch's values in this order.
 pub fn slots(source: &KernelSource, dialect: Dialect) -> Vec<Slot> {
     let mut slots = Vec::new();
     for param in &source.params {

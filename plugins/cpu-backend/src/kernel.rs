@@ -5,8 +5,9 @@ mod source;
 
 use std::ops::Range;
 
+use hotbay_plugin_api::portable::{self, Packer};
 use hotbay_plugin_api::{
-    Arg, Args, Error, Form, HostMemory, KernelSource, Kernels, Launch, Result, Role, portable,
+    Args, Error, Form, HostMemory, KernelSource, Kernels, Launch, Result, Scalar,
 };
 use libloading::Library;
 
@@ -36,7 +37,7 @@ enum Entry {
 /// A loaded kernel.
 pub struct Kernel {
     entry: Entry,
-    roles: Vec<Role>,
+    packer: Packer,
     /// The body may loop, so even one element may take long.
     loops: bool,
     _library: Library,
@@ -59,7 +60,7 @@ impl Kernels for Cpu {
         Ok(Kernel {
             entry: entry
                 .map_err(|error| Error::compile(error.to_string(), "check the body's braces"))?,
-            roles: source.params.iter().map(|param| param.role).collect(),
+            packer: Packer::new(source),
             loops: portable::may_loop(source),
             _library: library,
         })
@@ -72,16 +73,8 @@ impl Kernels for Cpu {
         launch: &Launch,
         args: Args<'_, HostMemory>,
     ) -> Result<()> {
-        let mut slots = Vec::with_capacity(2 * args.len());
-        for (arg, &role) in args.zip(&kernel.roles) {
-            match arg {
-                Arg::Scalar(scalar) => slots.push(scalar.bits()),
-                Arg::Buffer { start, len } => {
-                    slots.push(Place::of(start).at::<u8>(0).expose_provenance() as u64);
-                    slots.extend((role == Role::Table).then_some(len as u64));
-                }
-            }
-        }
+        let address = |start| [Place::of(start).at::<u8>(0).expose_provenance() as u64];
+        let slots = kernel.packer.pack(args, Scalar::bits, address);
         let (&Launch { rows, cols, .. }, &Kernel { entry, loops, .. }) = (launch, kernel);
         let len = rows * cols;
         let nanoseconds = if loops { usize::MAX } else { len.max(rows) };

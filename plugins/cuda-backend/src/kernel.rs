@@ -7,8 +7,9 @@ mod source;
 
 use std::sync::Arc;
 
+use hotbay_plugin_api::portable::Packer;
 use hotbay_plugin_api::{
-    Arg, Args, Error, Form, KernelSource, Kernels, Language, Launch, Result, Role,
+    Args, Error, Form, KernelSource, Kernels, Language, Launch, Result, Scalar,
 };
 
 pub(crate) use compiler::Compiler;
@@ -26,7 +27,7 @@ use nvrtc::Built;
 /// A loaded kernel.
 pub struct Kernel {
     function: Arc<Function>,
-    roles: Vec<Role>,
+    packer: Packer,
     kind: Kind,
 }
 
@@ -40,14 +41,14 @@ enum Kind {
 impl Cuda {
     fn build(&self, source: &KernelSource, device: &DeviceInfo) -> Result<Built> {
         let compiler = || self.compiler.as_ref().map_err(Error::clone);
-        let as_it_is = || Ok(Built { entry: source.name.clone(), image: source.code.clone() });
+        let precompiled = || Ok(Built { entry: source.name.clone(), image: source.code.clone() });
         let is = |language| source.form == Form::NATIVE && source.language == language;
         if is(Language::PTX) || is(Language::CUDA_C) {
             let text = std::str::from_utf8(&source.code).map_err(|_| {
                 Error::compile("the kernel is not UTF-8", "give a binary as `cubin`")
             })?;
             if is(Language::PTX) {
-                as_it_is()
+                precompiled()
             } else {
                 compiler()?.build(text, &source.name, device)
             }
@@ -56,7 +57,7 @@ impl Cuda {
                 let help = "give all of the file that `nvcc -cubin` or `nvcc -fatbin` wrote";
                 return Err(Error::compile("the kernel is not a whole cubin", help));
             }
-            as_it_is()
+            precompiled()
         } else {
             // This refuses every other form and language.
             let text = source::whole_file(source)?;
@@ -91,7 +92,7 @@ impl Kernels for Cuda {
         } else {
             Kind::Reduce
         };
-        Ok(Kernel { function, roles: source.params.iter().map(|param| param.role).collect(), kind })
+        Ok(Kernel { function, packer: Packer::new(source), kind })
     }
 
     fn launch(
@@ -101,18 +102,8 @@ impl Kernels for Cuda {
         launch: &Launch,
         args: Args<'_, Buffer>,
     ) -> Result<()> {
-        let Kernel { function, roles, kind } = kernel;
-        let portable = !matches!(kind, Kind::Native { .. });
-        let mut slots = Vec::with_capacity(2 * args.len() + 2);
-        for (arg, &role) in args.zip(roles) {
-            match arg {
-                Arg::Scalar(scalar) => slots.push(scalar.bits()),
-                Arg::Buffer { start, len } => {
-                    slots.push(memory::address(start));
-                    slots.extend((portable && role == Role::Table).then_some(len as u64));
-                }
-            }
-        }
+        let Kernel { function, packer, kind } = kernel;
+        let mut slots = packer.pack(args, Scalar::bits, |start| [memory::address(start)]);
         let Launch { rows, cols, .. } = *launch;
         let shape = match *kind {
             Kind::Map => {

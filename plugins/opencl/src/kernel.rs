@@ -5,7 +5,8 @@ mod source;
 
 use std::sync::Arc;
 
-use hotbay_plugin_api::{Arg, Args, Form, KernelSource, Kernels, Language, Launch, Result, Role};
+use hotbay_plugin_api::portable::Packer;
+use hotbay_plugin_api::{Args, Form, KernelSource, Kernels, Language, Launch, Result};
 
 use crate::memory::Buffer;
 use crate::program::{Function, Value};
@@ -14,7 +15,7 @@ use crate::{OpenCl, loops};
 use native::Native;
 
 pub(crate) enum Kernel {
-    Portable { function: Arc<Function>, roles: Vec<Role>, reduces: bool },
+    Portable { function: Arc<Function>, packer: Packer, reduces: bool },
     Native(Native),
 }
 
@@ -28,7 +29,7 @@ impl Kernels for OpenCl {
         }
         Ok(Kernel::Portable {
             function: device.recent.get(source, || source::compile(device, source))?,
-            roles: source.params.iter().map(|param| param.role).collect(),
+            packer: Packer::new(source),
             reduces: source.form == Form::REDUCE,
         })
     }
@@ -40,20 +41,11 @@ impl Kernels for OpenCl {
         launch: &Launch,
         args: Args<'_, Buffer>,
     ) -> Result<()> {
-        let (function, roles, reduces) = match kernel {
-            Kernel::Portable { function, roles, reduces } => (function, roles, *reduces),
+        let (function, packer, reduces) = match kernel {
+            Kernel::Portable { function, packer, reduces } => (function, packer, *reduces),
             Kernel::Native(native) => return native.launch(stream, launch, args),
         };
-        let mut values = Vec::with_capacity(3 * args.len() + 2);
-        for (arg, &role) in args.zip(roles) {
-            match arg {
-                Arg::Scalar(scalar) => values.push(Value::Scalar(scalar)),
-                Arg::Buffer { start, len } => {
-                    values.extend(Value::place(start));
-                    values.extend((role == Role::Table).then(|| Value::count(len)));
-                }
-            }
-        }
+        let mut values = packer.pack(args, Value::Scalar, Value::place);
         let Launch { rows, cols, .. } = *launch;
         // SAFETY: whoever compiled the kernel vouched for its body. The host has matched the
         // arguments to its signature, from which `source` made the parameters.
