@@ -1,6 +1,7 @@
 //! What backends over a vendor's driver have in common.
 
 mod keep;
+mod maybe_owned;
 mod recent;
 mod reduction;
 
@@ -11,6 +12,7 @@ use std::time::{Duration, Instant};
 pub use keep::KEEP;
 pub(crate) use keep::attach;
 pub use keep::keep;
+pub use maybe_owned::{MaybeOwned, Release};
 pub use recent::Recent;
 pub use reduction::{PARTIALS_BYTES, Pass, passes};
 

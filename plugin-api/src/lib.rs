@@ -22,6 +22,7 @@ mod export;
 mod glue;
 mod host_memory;
 mod image;
+mod loan;
 mod model;
 mod traits;
 

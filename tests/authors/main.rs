@@ -6,6 +6,7 @@ mod builds;
 mod bad_install;
 mod broken_backends;
 mod first_backend;
+mod given_up_memory;
 mod mixed_builds;
 mod old_builds;
 mod stale_header;

@@ -3,6 +3,7 @@
 use std::sync::OnceLock;
 use std::time::Duration;
 
+use crate::loan::LoanGuard;
 use crate::{Error, Progress, Result, Span, abi, catch_panic};
 
 impl abi::Bytes {
@@ -144,11 +145,21 @@ pub(super) unsafe fn write_json(sink: abi::JsonSink, value: &impl serde::Seriali
     Ok(())
 }
 
-/// The extra byte gives even a zero-sized value an address of its own.
-type Boxed<T> = (T, u8);
+/// What a handle points to. It is never zero-sized, so each handle has an address of its own.
+pub(super) struct Boxed<T> {
+    pub(super) value: T,
+    /// Only a buffer that has been in a handover has one.
+    pub(super) loan: Option<LoanGuard>,
+}
+
+impl<T> Boxed<T> {
+    pub(super) fn into_handle(self) -> u64 {
+        Box::into_raw(Box::new(self)).expose_provenance() as u64
+    }
+}
 
 pub(super) fn into_handle<T>(value: T) -> u64 {
-    Box::<Boxed<T>>::into_raw(Box::new((value, 0))).expose_provenance() as u64
+    Boxed { value, loan: None }.into_handle()
 }
 
 #[inline]
@@ -165,7 +176,7 @@ fn pointer<T>(handle: u64) -> Result<*mut Boxed<T>> {
 #[inline]
 pub(super) unsafe fn shared<'a, T>(handle: u64) -> Result<&'a T> {
     // SAFETY: the caller's promise.
-    Ok(unsafe { &(*pointer::<T>(handle)?).0 })
+    Ok(unsafe { &(*pointer::<T>(handle)?).value })
 }
 
 /// # Safety
@@ -174,15 +185,28 @@ pub(super) unsafe fn shared<'a, T>(handle: u64) -> Result<&'a T> {
 #[inline]
 pub(super) unsafe fn exclusive<'a, T>(handle: u64) -> Result<&'a mut T> {
     // SAFETY: the caller's promise.
-    Ok(unsafe { &mut (*pointer::<T>(handle)?).0 })
+    Ok(&mut unsafe { exclusive_box(handle) }?.value)
 }
 
+/// # Safety
+///
+/// As for [`exclusive`].
+#[inline]
+pub(super) unsafe fn exclusive_box<'a, T>(handle: u64) -> Result<&'a mut Boxed<T>> {
+    // SAFETY: the caller's promise.
+    Ok(unsafe { &mut *pointer(handle)? })
+}
+
+/// Ends a handle, and its loan, before the backend gets the value.
+///
 /// # Safety
 ///
 /// `handle` must be 0, or come from [`into_handle`] for a `T` and never be used again.
 pub(super) unsafe fn take<T>(handle: u64) -> Result<T> {
     // SAFETY: the caller's promise.
-    Ok(unsafe { Box::from_raw(pointer::<T>(handle)?) }.0)
+    let Boxed { value, loan } = *unsafe { Box::from_raw(pointer::<T>(handle)?) };
+    drop(loan);
+    Ok(value)
 }
 
 /// Drops the `T` behind a handle: the whole of a `destroy` entry.

@@ -1,10 +1,11 @@
 //! `hotbay.handover/1`, from [`Handover`].
 
 use super::boundary::{
-    backend, exclusive, into_handle, null, ordinal, shared, slice, store, unknown, with_backend,
+    Boxed, backend, exclusive_box, null, ordinal, shared, slice, store, unknown, with_backend,
 };
 use super::device::entries;
 use crate::abi::{self, ErrorSink, Instance, Status};
+use crate::loan::LoanGuard;
 use crate::{Handover, MemoryKind, Offer, Ownership, catch_panic};
 
 pub(super) const fn table<B: Handover>() -> abi::HandoverTable {
@@ -19,14 +20,17 @@ entries! {
     }
 
     fn adopt(backend, device: abi::Device, from: *const abi::Allocation, out: *mut abi::Buffer) {
-        let raw = from.as_ref().ok_or_else(null)?;
+        let raw = from.as_ref().filter(|_| !out.is_null()).ok_or_else(null)?;
+        let guard = LoanGuard::default();
         let offer = Offer {
             deallocator: std::str::from_utf8(raw.deallocator.as_slice())
                 .map_err(|_| unknown("deallocator"))?,
             kind: MemoryKind::from_code(raw.kind).ok_or_else(|| unknown("memory kind"))?,
             raw,
+            loan: guard.loan(),
         };
-        store(out, || backend.adopt(ordinal(device)?, offer).map(into_handle))
+        let value = backend.adopt(ordinal(device)?, offer)?;
+        store(out, || Ok(Boxed { value, loan: Some(guard) }.into_handle()))
     }
 }
 
@@ -40,8 +44,9 @@ unsafe extern "C" fn commit<B: Handover>(
     for &buffer in unsafe { slice(buffers, count) } {
         let committed = catch_panic(|| {
             // SAFETY: by the ABI's contract both are live, and no other call uses the buffer.
-            let (backend, buffer) = unsafe { (backend::<B>(instance)?, exclusive(buffer)?) };
-            backend.commit(buffer, Ownership(owned != 0));
+            let (backend, buffer) = unsafe { (backend::<B>(instance)?, exclusive_box(buffer)?) };
+            let loan = buffer.loan.get_or_insert_default().loan().clone();
+            backend.commit(&mut buffer.value, Ownership { is_ours: owned != 0, loan });
             Ok(())
         });
         if let Err(error) = committed {

@@ -119,6 +119,9 @@ pub trait Memory: Streams {
     fn alloc(&self, request: AllocRequest) -> Result<Self::Buffer>;
 
     /// Ends a buffer. Implement it to keep a pool, or to report a failure.
+    ///
+    /// After a [`Handover`](crate::Handover), or one that failed, the buffer may be one whose memory
+    /// another generation owns. A [`HostMemory`](crate::HostMemory) is safe to wipe or pool even then.
     fn free(&self, buffer: Self::Buffer) -> Result<()> {
         drop(buffer);
         Ok(())

@@ -4,17 +4,25 @@ use std::sync::{Mutex, PoisonError};
 
 use super::Memory;
 use crate::driver::lock;
-use crate::{HostMemory, MemoryKind, Result, abi};
+use crate::loan::Loan;
+use crate::{Error, HostMemory, MemoryKind, Result, abi};
 
 /// Lets a swap keep memory where it is. Without it, the host copies every buffer.
 ///
 /// An "unsupported" error from `describe` or `adopt` has the host copy that buffer; any other fails
-/// the swap. For memory in the process, [`HostHandover`] does all of this with no `unsafe`.
+/// the swap. For memory in the process, [`HostHandover`] does all of this with no `unsafe`. For a
+/// driver's memory, [`MaybeOwned`](crate::driver::MaybeOwned) keeps track of the owner.
 ///
 /// # Safety
 ///
 /// A description must be of the buffer given, and a buffer must release its memory only while it
 /// owns it: from its allocation, or after a commit that says so, until one that says otherwise.
+///
+/// At any other time the buffer only borrows its memory, and another generation may be using that
+/// memory. The backend may then touch the memory only as the host asks, as in a download, and may
+/// keep no reference to it afterwards. [`Memory::free`] is called for borrowed buffers too, and must
+/// neither wipe nor pool their memory. A [`HostMemory`] is cut off from a borrowed block before that
+/// call, so only a pointer taken earlier can reach the block.
 pub unsafe trait Handover: Memory {
     /// Describes a buffer's whole allocation.
     fn describe(&self, buffer: &Self::Buffer) -> Result<Allocation>;
@@ -28,20 +36,33 @@ pub unsafe trait Handover: Memory {
 }
 
 /// Gives [`Handover`] to a backend whose buffers are in the host's memory.
+///
+/// The backend's safe code cannot read, write or release memory that another generation owns,
+/// whatever it does with a buffer. See [`HostMemory`] for what such a buffer holds instead.
 pub trait HostHandover: Memory<Buffer = Mutex<HostMemory>> {}
 
-// SAFETY: each step is that of the buffer's own `HostMemory`.
+// SAFETY: each step is that of the buffer's own `HostMemory`, which is told to hide its block from
+// the backend's code whenever the block is borrowed.
 unsafe impl<B: HostHandover> Handover for B {
     fn describe(&self, buffer: &Self::Buffer) -> Result<Allocation> {
-        Ok(lock(buffer).describe())
+        let memory = lock(buffer);
+        // The backend may have moved a borrowed block into this buffer.
+        if memory.is_on_loan() {
+            return Err(Error::unsupported("the buffer's memory belongs to another generation"));
+        }
+        Ok(memory.describe())
     }
 
     fn adopt(&self, _: u32, offer: Offer<'_>) -> Result<Self::Buffer> {
-        HostMemory::adopt(offer).map(Mutex::new)
+        let mut memory = HostMemory::adopt(offer)?;
+        memory.hide_borrowed_bytes();
+        Ok(Mutex::new(memory))
     }
 
     fn commit(&self, buffer: &mut Self::Buffer, ownership: Ownership) {
-        buffer.get_mut().unwrap_or_else(PoisonError::into_inner).commit(ownership);
+        let memory = buffer.get_mut().unwrap_or_else(PoisonError::into_inner);
+        memory.hide_borrowed_bytes();
+        memory.commit(ownership);
     }
 }
 
@@ -87,15 +108,16 @@ pub struct Offer<'a> {
     pub(crate) deallocator: &'a str,
     pub(crate) kind: MemoryKind,
     pub(crate) raw: &'a abi::Allocation,
+    pub(crate) loan: &'a Loan,
 }
 
 impl Offer<'_> {
-    /// The name of the function that releases it.
+    /// The name of the function that releases the allocation.
     pub fn deallocator(&self) -> &str {
         self.deallocator
     }
 
-    /// What that function takes.
+    /// The address or handle that the deallocator takes.
     pub fn address(&self) -> u64 {
         self.raw.address
     }
@@ -105,7 +127,7 @@ impl Offer<'_> {
         self.raw.size as usize
     }
 
-    /// The driver's context that owns it, or 0.
+    /// The driver's context that owns the allocation, or 0.
     pub fn context(&self) -> u64 {
         self.raw.context
     }
@@ -118,11 +140,15 @@ impl Offer<'_> {
 
 /// Says who releases one buffer's memory from now on. Only the SDK makes one.
 #[derive(Debug)]
-pub struct Ownership(pub(crate) bool);
+pub struct Ownership {
+    pub(crate) is_ours: bool,
+    /// Tells which buffer the commit is for.
+    pub(crate) loan: Loan,
+}
 
 impl Ownership {
-    /// Whether this generation does.
+    /// Whether this generation releases the memory.
     pub fn is_ours(&self) -> bool {
-        self.0
+        self.is_ours
     }
 }

@@ -3,6 +3,7 @@
 mod block;
 mod pool;
 
+use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -20,14 +21,20 @@ use crate::device::Gpu;
 use crate::driver::Checked;
 use crate::stream::Stream;
 use crate::{Cuda, ops};
+use block::RawBlock;
 
 /// A block that the program holds.
 pub struct Buffer {
-    block: Block,
+    /// Goes to the pool when the buffer is dropped.
+    block: ManuallyDrop<Block>,
     gpu: Arc<Gpu>,
 }
 
 impl Buffer {
+    fn new(block: Block, gpu: &Arc<Gpu>) -> Self {
+        Self { block: ManuallyDrop::new(block), gpu: Arc::clone(gpu) }
+    }
+
     pub(crate) fn address(&self) -> CUdeviceptr {
         self.block.address
     }
@@ -49,10 +56,10 @@ impl Buffer {
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        let Block { kind, size, address, .. } = self.block;
-        let husk = Block::borrowed(&self.gpu.context, kind, size, address);
-        self.gpu.pool.forget(kind, size);
-        self.gpu.pool.give_back(std::mem::replace(&mut self.block, husk));
+        // SAFETY: this is the field's last use.
+        let block = unsafe { ManuallyDrop::take(&mut self.block) };
+        self.gpu.pool.forget(block.kind, block.size);
+        self.gpu.pool.give_back(block);
     }
 }
 
@@ -79,8 +86,8 @@ impl Memory for Cuda {
     type Buffer = Buffer;
 
     fn alloc(&self, request: AllocRequest) -> Result<Buffer> {
-        let gpu = Arc::clone(self.gpu(request.device)?);
-        let buffer = Buffer { block: gpu.pool.take(request.kind, request.size)?, gpu };
+        let gpu = self.gpu(request.device)?;
+        let buffer = Buffer::new(gpu.pool.take(request.kind, request.size)?, gpu);
         if request.zeroed {
             buffer.zero(request.size)?;
         }
@@ -164,10 +171,10 @@ impl Memory for Cuda {
     }
 }
 
-// SAFETY: a block describes itself, and is freed or pooled only while its `owned` is set.
+// SAFETY: a block describes itself, and is freed or pooled only while it is owned.
 unsafe impl Handover for Cuda {
     fn describe(&self, buffer: &Buffer) -> Result<Allocation> {
-        let Block { address, size, kind, .. } = buffer.block;
+        let RawBlock { address, size, kind, .. } = **buffer.block;
         // SAFETY: a block is one whole allocation, which that function of the driver releases.
         let allocation = unsafe { Allocation::new(block::deallocator(kind), address, size, kind) };
         Ok(allocation.in_context(buffer.gpu.context.raw().addr() as u64))
@@ -175,18 +182,18 @@ unsafe impl Handover for Cuda {
 
     fn adopt(&self, device: u32, offer: Offer<'_>) -> Result<Buffer> {
         // Retaining the context keeps the memory alive when the old generation lets go of it.
-        let gpu = Arc::clone(self.gpu(device)?);
+        let gpu = self.gpu(device)?;
         if offer.deallocator() != block::deallocator(offer.kind())
             || offer.context() != gpu.context.raw().addr() as u64
         {
             return Err(Error::unsupported("the memory is not from the device's primary context"));
         }
-        let block = Block::borrowed(&gpu.context, offer.kind(), offer.size(), offer.address());
+        let block = RawBlock::adopt(&gpu.context, &offer);
         gpu.pool.count(&block);
-        Ok(Buffer { block, gpu })
+        Ok(Buffer::new(block, gpu))
     }
 
     fn commit(&self, buffer: &mut Buffer, ownership: Ownership) {
-        buffer.block.owned = ownership.is_ours();
+        buffer.block.commit(ownership);
     }
 }

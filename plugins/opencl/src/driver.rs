@@ -84,8 +84,6 @@ type Release = unsafe fn(*mut c_void) -> Answer<()>;
 pub(crate) struct Handle {
     raw: Raw,
     release: Release,
-    /// While it is false, the reference is another generation's.
-    pub(crate) is_owned: bool,
 }
 
 impl Handle {
@@ -93,7 +91,7 @@ impl Handle {
     ///
     /// `raw` must be a reference that nothing else releases, and `release` must suit its type.
     pub(crate) unsafe fn new(raw: *mut c_void, release: Release) -> Self {
-        Self { raw: Raw(raw), release, is_owned: true }
+        Self { raw: Raw(raw), release }
     }
 
     pub(crate) fn raw(&self) -> *mut c_void {
@@ -108,7 +106,7 @@ impl Handle {
 impl Drop for Handle {
     fn drop(&mut self) {
         // SAFETY: `new`'s promise. The driver keeps the object for any queued work that uses it.
-        if let Some(Err(status)) = self.is_owned.then(|| unsafe { (self.release)(self.raw.0) }) {
+        if let Err(status) = unsafe { (self.release)(self.raw.0) } {
             tracing::warn!("{}", failure("releasing an object", status));
         }
     }

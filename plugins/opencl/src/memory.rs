@@ -4,6 +4,7 @@ use std::ptr::{null, null_mut};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use hotbay_plugin_api::driver::{MaybeOwned, Release};
 use hotbay_plugin_api::{
     AllocRequest, Allocation, Error, Handover, Memory, MemoryKind, Offer, Ownership, Result, Span,
 };
@@ -12,7 +13,7 @@ use opencl3::error_codes::{
     CL_INVALID_BUFFER_SIZE, CL_MEM_OBJECT_ALLOCATION_FAILURE, CL_OUT_OF_RESOURCES,
 };
 use opencl3::memory as cl;
-use opencl3::types::{CL_BLOCKING, cl_command_queue, cl_event};
+use opencl3::types::{CL_BLOCKING, cl_command_queue, cl_event, cl_mem};
 
 use crate::OpenCl;
 use crate::device::Device;
@@ -21,8 +22,28 @@ use crate::stream::{Command, Stream};
 
 const DEALLOCATOR: &str = "clReleaseMemObject";
 
+/// One reference to a memory object, which is not released when this value is dropped.
+pub(crate) struct MemoryObject(Raw);
+
+impl MemoryObject {
+    pub(crate) fn raw(&self) -> cl_mem {
+        self.0.0
+    }
+
+    pub(crate) fn bits(&self) -> u64 {
+        self.0.bits()
+    }
+}
+
+impl Release for MemoryObject {
+    fn release(self) {
+        // SAFETY: only the `MaybeOwned` that owns the reference calls this.
+        drop(unsafe { Handle::new(self.raw(), cl::release_mem_object) });
+    }
+}
+
 pub(crate) struct Buffer {
-    pub(crate) memory: Handle,
+    pub(crate) memory: MaybeOwned<MemoryObject>,
     size: usize,
     device: Arc<Device>,
 }
@@ -41,12 +62,11 @@ impl Buffer {
             CL_INVALID_BUFFER_SIZE | CL_OUT_OF_RESOURCES => CL_MEM_OBJECT_ALLOCATION_FAILURE,
             other => other,
         });
-        let raw = made.doing("allocating a buffer")?;
-        // SAFETY: the new buffer is ours to release.
-        Ok(Self::counted(device, unsafe { Handle::new(raw, cl::release_mem_object) }, size))
+        let memory = MemoryObject(Raw(made.doing("allocating a buffer")?));
+        Ok(Self::counted(device, MaybeOwned::owned(memory), size))
     }
 
-    fn counted(device: &Arc<Device>, memory: Handle, size: usize) -> Self {
+    fn counted(device: &Arc<Device>, memory: MaybeOwned<MemoryObject>, size: usize) -> Self {
         device.counts.memory_used.fetch_add(size as u64, Relaxed);
         Self { memory, size, device: Arc::clone(device) }
     }
@@ -163,7 +183,7 @@ impl Memory for OpenCl {
     }
 }
 
-// SAFETY: a buffer describes its own memory object, and releases it only while `is_owned` is set.
+// SAFETY: a buffer describes its own memory object, and releases it only while it is owned.
 unsafe impl Handover for OpenCl {
     fn describe(&self, buffer: &Buffer) -> Result<Allocation> {
         let Buffer { memory, size, device } = buffer;
@@ -180,14 +200,11 @@ unsafe impl Handover for OpenCl {
         {
             return Err(Error::unsupported("the memory is no buffer of the device's kept context"));
         }
-        let raw = Raw::from_bits(offer.address());
-        // SAFETY: the offer is a buffer's reference, released only once a commit makes it ours.
-        let mut memory = unsafe { Handle::new(raw.0, cl::release_mem_object) };
-        memory.is_owned = false;
-        Ok(Buffer::counted(device, memory, offer.size()))
+        let memory = MemoryObject(Raw::from_bits(offer.address()));
+        Ok(Buffer::counted(device, MaybeOwned::borrowed(memory, &offer), offer.size()))
     }
 
     fn commit(&self, buffer: &mut Buffer, ownership: Ownership) {
-        buffer.memory.is_owned = ownership.is_ours();
+        buffer.memory.commit(ownership);
     }
 }

@@ -4,29 +4,32 @@ use std::ffi::c_void;
 use std::sync::Arc;
 
 use cust::sys::{self, CUdeviceptr};
-use hotbay_plugin_api::{MemoryKind, Result};
+use hotbay_plugin_api::driver::{MaybeOwned, Release};
+use hotbay_plugin_api::{MemoryKind, Offer, Result};
 
 use crate::context::Context;
 
-/// Its one address serves kernels, copies and, unless it is the device's own memory, the host.
-pub(crate) struct Block {
+/// An allocation, and whether this generation owns it.
+pub(crate) type Block = MaybeOwned<RawBlock>;
+
+/// An allocation that is not released when this value is dropped.
+pub(crate) struct RawBlock {
+    /// The same for kernels, for copies and, unless the memory is the device's own, for the host.
     pub(crate) address: CUdeviceptr,
     pub(crate) size: usize,
     /// The kind that was asked for.
     pub(crate) kind: MemoryKind,
-    /// Dropping it releases the memory.
-    pub(crate) owned: bool,
     context: Arc<Context>,
 }
 
-impl Block {
+impl RawBlock {
     /// `unified` makes even the device's own kind managed memory.
-    pub(crate) fn new(
+    pub(crate) fn allocate(
         context: &Arc<Context>,
         kind: MemoryKind,
         size: usize,
         unified: bool,
-    ) -> Result<Self> {
+    ) -> Result<Block> {
         let mut address = 0;
         // SAFETY: the pointers are to locals.
         context.call(|| unsafe {
@@ -45,17 +48,13 @@ impl Block {
                 }
             }
         })?;
-        Ok(Self { address, size, kind, owned: true, context: Arc::clone(context) })
+        Ok(Block::owned(Self { address, size, kind, context: Arc::clone(context) }))
     }
 
     /// Memory that another generation owns.
-    pub(super) fn borrowed(
-        context: &Arc<Context>,
-        kind: MemoryKind,
-        size: usize,
-        address: CUdeviceptr,
-    ) -> Self {
-        Self { address, size, kind, owned: false, context: Arc::clone(context) }
+    pub(super) fn adopt(context: &Arc<Context>, offer: &Offer<'_>) -> Block {
+        let (address, size, kind) = (offer.address(), offer.size(), offer.kind());
+        Block::borrowed(Self { address, size, kind, context: Arc::clone(context) }, offer)
     }
 
     pub(super) fn on_host(&self) -> *mut c_void {
@@ -68,16 +67,14 @@ pub(super) fn deallocator(kind: MemoryKind) -> &'static str {
     if kind == MemoryKind::Pinned { "cuMemFreeHost" } else { "cuMemFree" }
 }
 
-impl Drop for Block {
-    fn drop(&mut self) {
-        if self.owned {
-            // SAFETY: the memory is ours, and no queued work uses it.
-            self.context.release(|| unsafe {
-                match self.kind {
-                    MemoryKind::Pinned => sys::cuMemFreeHost(self.on_host()),
-                    _ => sys::cuMemFree_v2(self.address),
-                }
-            });
-        }
+impl Release for RawBlock {
+    fn release(self) {
+        // SAFETY: only the owning `Block` calls this, and no queued work uses the memory.
+        self.context.release(|| unsafe {
+            match self.kind {
+                MemoryKind::Pinned => sys::cuMemFreeHost(self.on_host()),
+                _ => sys::cuMemFree_v2(self.address),
+            }
+        });
     }
 }

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 
 use hotbay_plugin_api::{Error, ErrorKind, MemoryKind, Result};
 
-use super::Block;
+use super::block::{Block, RawBlock};
 use crate::context::Context;
 use crate::{Shared, lock};
 
@@ -115,7 +115,7 @@ impl Pool {
 
     /// A new block that is not counted. The spares make way if the driver has no room.
     pub(crate) fn allocate(&self, kind: MemoryKind, size: usize) -> Result<Block> {
-        let allocate = || Block::new(&self.context, kind, size, self.all_unified);
+        let allocate = || RawBlock::allocate(&self.context, kind, size, self.all_unified);
         match allocate() {
             Err(error) if error.kind() == ErrorKind::OutOfMemory && self.usage().pooled > 0 => {
                 self.release_spares();
@@ -136,7 +136,7 @@ impl Pool {
 
     /// Keeps a block that is no longer counted, or releases it.
     pub(super) fn give_back(&self, block: Block) {
-        if block.owned && block.size as u64 <= self.shared.pool_bytes.load(Relaxed) {
+        if block.is_owned() && block.size as u64 <= self.shared.pool_bytes.load(Relaxed) {
             lock(&self.state).add_spare(block);
             self.trim();
         }
