@@ -34,7 +34,7 @@ pub struct HostMemory {
     block: MaybeOwned<Block>,
     kind: MemoryKind,
     /// Always empty while `block` is owned.
-    stand_in: OnceLock<MaybeOwned<Block>>,
+    stand_in: OnceLock<Box<MaybeOwned<Block>>>,
     /// Never give out a reference to `block` while it is borrowed, even while its loan is open.
     hides_borrowed_bytes: bool,
 }
@@ -116,7 +116,7 @@ impl HostMemory {
         // then about the stand-in, which is what `describe` described.
         if self.block.loan().is_some_and(|loan| !loan.is_open()) {
             if let Some(stand_in) = self.stand_in.take() {
-                self.block = stand_in;
+                self.block = *stand_in;
             }
         }
         self.block.commit(ownership);
@@ -198,7 +198,7 @@ impl HostMemory {
             // SAFETY: both blocks have `size` bytes. The loan is open, so the borrowed block is
             // alive, and its owner does no work on it while the host has a borrower use it.
             loan.if_open(|| unsafe { stand_in.start.copy_from_nonoverlapping(start, size) });
-            stand_in
+            Box::new(stand_in)
         })
     }
 }
@@ -229,7 +229,8 @@ mod tests {
 
     #[test]
     fn a_pointer_taken_at_adoption_stays_the_blocks() {
-        let (mut old, [old_handle, new_handle]) = (sevens(), Default::default());
+        let (mut old, [old_handle, new_handle]) =
+            (sevens(), [(); 2].map(|()| LoanGuard::tracked()));
         let mut new = adopt(&old, &new_handle);
         let start = new.bytes().as_ptr();
         commit(&mut old, false, &old_handle);
@@ -240,7 +241,7 @@ mod tests {
 
     #[test]
     fn every_method_of_a_cut_off_value_gives_the_same_stand_in() {
-        let (lender, handle) = (sevens(), LoanGuard::default());
+        let (lender, handle) = (sevens(), LoanGuard::tracked());
         let mut borrower = adopt(&lender, &handle);
         drop(handle);
         assert_eq!(borrower.bytes(), [0; SIZE]);
@@ -254,7 +255,8 @@ mod tests {
 
     #[test]
     fn a_block_that_was_moved_to_another_buffer_does_not_take_its_commit() {
-        let (lender, [own_handle, other_handle]) = (sevens(), Default::default());
+        let (lender, [own_handle, other_handle]) =
+            (sevens(), [(); 2].map(|()| LoanGuard::tracked()));
         let mut borrower = adopt(&lender, &own_handle);
         commit(&mut borrower, true, &other_handle);
         assert!(!borrower.is_owned());

@@ -10,8 +10,11 @@ use crate::driver::lock;
 ///
 /// A backend can move a value out of its buffer, as into a pool. The value keeps a clone of the
 /// loan, and so learns that the loan has ended wherever the value is.
-#[derive(Clone, Debug, Default)]
-pub(crate) struct Loan(Arc<State>);
+///
+/// An *untracked* loan costs nothing and never ends. It is for a backend that turns off
+/// `Handover::TRACKS_LOANS`.
+#[derive(Clone, Debug)]
+pub(crate) struct Loan(Option<Arc<State>>);
 
 #[derive(Debug, Default)]
 struct State {
@@ -21,17 +24,19 @@ struct State {
 }
 
 impl Loan {
+    #[inline]
     pub(crate) fn is_open(&self) -> bool {
-        !self.0.has_ended.load(Ordering::Acquire)
+        self.0.as_ref().is_none_or(|state| !state.has_ended.load(Ordering::Acquire))
     }
 
+    #[inline]
     pub(crate) fn is_same(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.0, &other.0)
+        self.0.as_ref().map(Arc::as_ptr) == other.0.as_ref().map(Arc::as_ptr)
     }
 
     /// Runs `read` if the loan is open, and keeps the loan open meanwhile.
     pub(crate) fn if_open(&self, read: impl FnOnce()) {
-        let _ending = lock(&self.0.ending);
+        let _ending = self.0.as_ref().map(|state| lock(&state.ending));
         if self.is_open() {
             read();
         }
@@ -39,19 +44,40 @@ impl Loan {
 }
 
 /// A buffer handle's side of a loan. Dropping it ends the loan.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub(crate) struct LoanGuard(Loan);
 
 impl LoanGuard {
+    #[inline]
+    pub(crate) fn untracked() -> Self {
+        Self(Loan(None))
+    }
+
+    #[cfg(test)]
+    pub(crate) fn tracked() -> Self {
+        let mut guard = Self::untracked();
+        guard.track();
+        guard
+    }
+
+    /// Makes the loan a tracked one, unless it is already.
+    pub(crate) fn track(&mut self) {
+        let Self(Loan(state)) = self;
+        state.get_or_insert_default();
+    }
+
+    #[inline]
     pub(crate) fn loan(&self) -> &Loan {
         &self.0
     }
 }
 
 impl Drop for LoanGuard {
+    #[inline]
     fn drop(&mut self) {
-        let state = &self.0.0;
-        let _ending = lock(&state.ending);
-        state.has_ended.store(true, Ordering::Release);
+        if let Self(Loan(Some(state))) = self {
+            let _ending = lock(&state.ending);
+            state.has_ended.store(true, Ordering::Release);
+        }
     }
 }

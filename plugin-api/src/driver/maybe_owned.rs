@@ -129,7 +129,7 @@ mod tests {
     fn releases(steps: impl FnOnce(&mut MaybeOwned<Counted>, LoanGuard)) -> u32 {
         let count = Rc::new(Cell::new(0));
         let mut allocation = MaybeOwned::owned(Counted(count.clone()));
-        steps(&mut allocation, LoanGuard::default());
+        steps(&mut allocation, LoanGuard::tracked());
         drop(allocation);
         assert_eq!(Rc::strong_count(&count), 1, "the value's own fields were leaked");
         count.get()
@@ -150,7 +150,7 @@ mod tests {
     fn another_buffers_ownership_does_not_take_memory_back() {
         let count = releases(|memory, handle| {
             memory.commit(ownership(false, &handle));
-            memory.commit(ownership(true, &LoanGuard::default()));
+            memory.commit(ownership(true, &LoanGuard::tracked()));
         });
         assert_eq!(count, 0);
     }

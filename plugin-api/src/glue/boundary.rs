@@ -148,8 +148,8 @@ pub(super) unsafe fn write_json(sink: abi::JsonSink, value: &impl serde::Seriali
 /// What a handle points to. It is never zero-sized, so each handle has an address of its own.
 pub(super) struct Boxed<T> {
     pub(super) value: T,
-    /// Only a buffer that has been in a handover has one.
-    pub(super) loan: Option<LoanGuard>,
+    /// Only that of a buffer that has been in a handover is tracked.
+    pub(super) guard: LoanGuard,
 }
 
 impl<T> Boxed<T> {
@@ -159,7 +159,7 @@ impl<T> Boxed<T> {
 }
 
 pub(super) fn into_handle<T>(value: T) -> u64 {
-    Boxed { value, loan: None }.into_handle()
+    Boxed { value, guard: LoanGuard::untracked() }.into_handle()
 }
 
 #[inline]
@@ -204,8 +204,8 @@ pub(super) unsafe fn exclusive_box<'a, T>(handle: u64) -> Result<&'a mut Boxed<T
 /// `handle` must be 0, or come from [`into_handle`] for a `T` and never be used again.
 pub(super) unsafe fn take<T>(handle: u64) -> Result<T> {
     // SAFETY: the caller's promise.
-    let Boxed { value, loan } = *unsafe { Box::from_raw(pointer::<T>(handle)?) };
-    drop(loan);
+    let Boxed { value, guard } = *unsafe { Box::from_raw(pointer::<T>(handle)?) };
+    drop(guard);
     Ok(value)
 }
 

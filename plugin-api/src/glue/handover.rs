@@ -21,7 +21,10 @@ entries! {
 
     fn adopt(backend, device: abi::Device, from: *const abi::Allocation, out: *mut abi::Buffer) {
         let raw = from.as_ref().filter(|_| !out.is_null()).ok_or_else(null)?;
-        let guard = LoanGuard::default();
+        let mut guard = LoanGuard::untracked();
+        if B::TRACKS_LOANS {
+            guard.track();
+        }
         let offer = Offer {
             deallocator: std::str::from_utf8(raw.deallocator.as_slice())
                 .map_err(|_| unknown("deallocator"))?,
@@ -30,7 +33,7 @@ entries! {
             loan: guard.loan(),
         };
         let value = backend.adopt(ordinal(device)?, offer)?;
-        store(out, || Ok(Boxed { value, loan: Some(guard) }.into_handle()))
+        store(out, || Ok(Boxed { value, guard }.into_handle()))
     }
 }
 
@@ -45,7 +48,10 @@ unsafe extern "C" fn commit<B: Handover>(
         let committed = catch_panic(|| {
             // SAFETY: by the ABI's contract both are live, and no other call uses the buffer.
             let (backend, buffer) = unsafe { (backend::<B>(instance)?, exclusive_box(buffer)?) };
-            let loan = buffer.loan.get_or_insert_default().loan().clone();
+            if B::TRACKS_LOANS {
+                buffer.guard.track();
+            }
+            let loan = buffer.guard.loan().clone();
             backend.commit(&mut buffer.value, Ownership { is_ours: owned != 0, loan });
             Ok(())
         });

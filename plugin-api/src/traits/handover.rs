@@ -24,6 +24,12 @@ use crate::{Error, HostMemory, MemoryKind, Result, abi};
 /// neither wipe nor pool their memory. A [`HostMemory`] is cut off from a borrowed block before that
 /// call, so only a pointer taken earlier can reach the block.
 pub unsafe trait Handover: Memory {
+    /// Whether the SDK cuts a [`HostMemory`] off before `free`, and matches each [`Ownership`] to
+    /// its buffer. That costs an allocation for each buffer while the program is paused. hotbay's
+    /// own backends turn it off, and so promise to touch nothing in `free` that is not owned.
+    #[doc(hidden)]
+    const TRACKS_LOANS: bool = true;
+
     /// Describes a buffer's whole allocation.
     fn describe(&self, buffer: &Self::Buffer) -> Result<Allocation>;
 

@@ -229,8 +229,11 @@ fn fill<T: Element>(stream: &mut Stream, to: At<'_>, pattern: &[u8], count: usiz
     })
 }
 
-// SAFETY: each step is that of the buffer's own `HostMemory`, and the pool keeps only what it owns.
+// SAFETY: each step is that of the buffer's own `HostMemory`. `free` touches no bytes, and the pool
+// keeps only the blocks that it owns.
 unsafe impl Handover for Cpu {
+    const TRACKS_LOANS: bool = false;
+
     fn describe(&self, buffer: &HostMemory) -> Result<Allocation> {
         Ok(buffer.describe())
     }

@@ -173,6 +173,8 @@ impl Memory for Cuda {
 
 // SAFETY: a block describes itself, and is freed or pooled only while it is owned.
 unsafe impl Handover for Cuda {
+    const TRACKS_LOANS: bool = false;
+
     fn describe(&self, buffer: &Buffer) -> Result<Allocation> {
         let RawBlock { address, size, kind, .. } = **buffer.block;
         // SAFETY: a block is one whole allocation, which that function of the driver releases.

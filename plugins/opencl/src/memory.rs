@@ -185,6 +185,8 @@ impl Memory for OpenCl {
 
 // SAFETY: a buffer describes its own memory object, and releases it only while it is owned.
 unsafe impl Handover for OpenCl {
+    const TRACKS_LOANS: bool = false;
+
     fn describe(&self, buffer: &Buffer) -> Result<Allocation> {
         let Buffer { memory, size, device } = buffer;
         // SAFETY: it is a whole buffer of that size, and that function releases our one reference.
