@@ -12,8 +12,8 @@ use crate::loan::Loan;
 use crate::{AllocRequest, Allocation, Error, MemoryKind, Offer, Ownership, Result};
 
 /// A block of zero-initialized memory from the operating system, ready for a
-/// [`Handover`](crate::Handover). Memory from Rust's allocator is not: the next plugin may have
-/// another.
+/// [`Handover`](crate::Handover). Memory from Rust's allocator cannot be handed over, because the
+/// next generation may use a different allocator.
 ///
 /// # Borrowed blocks
 ///
@@ -88,8 +88,8 @@ impl HostMemory {
         Ok(Self::with_block(Block::allocate(request.size)?, request.kind))
     }
 
-    /// Borrows a block that an earlier generation allocated in the same way. Any other is
-    /// "unsupported", so the host copies it.
+    /// Borrows a block that an earlier generation allocated in the same way. Any other offer is
+    /// "unsupported", so the host copies that buffer.
     pub fn adopt(offer: Offer<'_>) -> Result<Self> {
         let source = [Source::Heap, Source::Pages]
             .into_iter()
@@ -130,12 +130,12 @@ impl HostMemory {
         self.block.is_owned()
     }
 
-    /// The kind that it was allocated as.
+    /// The kind of memory that was requested.
     pub fn kind(&self) -> MemoryKind {
         self.kind
     }
 
-    /// Its size in bytes.
+    /// The block's size in bytes.
     pub fn size(&self) -> usize {
         self.block.size
     }

@@ -148,7 +148,7 @@ pub(super) unsafe fn write_json(sink: abi::JsonSink, value: &impl serde::Seriali
 /// What a handle points to. It is never zero-sized, so each handle has an address of its own.
 pub(super) struct Boxed<T> {
     pub(super) value: T,
-    /// Only that of a buffer that has been in a handover is tracked.
+    /// Its loan is tracked only for a buffer that has been in a handover.
     pub(super) guard: LoanGuard,
 }
 

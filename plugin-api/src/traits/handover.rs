@@ -16,13 +16,14 @@ use crate::{Error, HostMemory, MemoryKind, Result, abi};
 /// # Safety
 ///
 /// A description must be of the buffer given, and a buffer must release its memory only while it
-/// owns it: from its allocation, or after a commit that says so, until one that says otherwise.
+/// owns it: a buffer from `alloc` starts as the owner, an adopted buffer starts as a borrower, and
+/// each commit sets which of the two it is from then on.
 ///
-/// At any other time the buffer only borrows its memory, and another generation may be using that
-/// memory. The backend may then touch the memory only as the host asks, as in a download, and may
-/// keep no reference to it afterwards. [`Memory::free`] is called for borrowed buffers too, and must
-/// neither wipe nor pool their memory. A [`HostMemory`] is cut off from a borrowed block before that
-/// call, so only a pointer taken earlier can reach the block.
+/// While a buffer is a borrower, another generation may be using its memory. The backend may then
+/// touch the memory only as the host asks, as in a download, and not after the buffer's end.
+/// [`Memory::free`] is called for borrowed buffers too, and must neither wipe nor pool their memory.
+/// A [`HostMemory`] is cut off from a borrowed block before that call, so only a pointer taken
+/// earlier can reach the block.
 pub unsafe trait Handover: Memory {
     /// Whether the SDK cuts a [`HostMemory`] off before `free`, and matches each [`Ownership`] to
     /// its buffer. That costs an allocation for each buffer while the program is paused. hotbay's
@@ -108,7 +109,7 @@ impl Allocation {
     }
 }
 
-/// A whole allocation, as the new generation is offered it. Only the SDK makes one.
+/// A whole allocation, as the new generation is offered it. Only the SDK can make an offer.
 #[derive(Debug)]
 pub struct Offer<'a> {
     pub(crate) deallocator: &'a str,
@@ -144,7 +145,7 @@ impl Offer<'_> {
     }
 }
 
-/// Says who releases one buffer's memory from now on. Only the SDK makes one.
+/// Says who releases one buffer's memory from now on. Only the SDK can make this value.
 #[derive(Debug)]
 pub struct Ownership {
     pub(crate) is_ours: bool,

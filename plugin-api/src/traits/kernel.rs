@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use super::{Memory, Span};
 use crate::{DataType, KernelSource, Result, Scalar, abi, glue};
 
-/// Compiles and runs kernels. [`portable`](crate::portable) turns a portable one into C.
+/// Compiles and runs kernels. [`portable`](crate::portable) turns a portable kernel into C.
 pub trait Kernels: Memory {
     /// Compiled code. It is dropped only when no queued work uses it.
     type Kernel: Send + Sync + 'static;

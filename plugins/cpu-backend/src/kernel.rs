@@ -21,7 +21,7 @@ use crate::stream::Stream;
 /// Elements that one worker takes at a time.
 const PIECE: usize = 1 << 14;
 
-/// Each value that a launch passes, in eight bytes.
+/// Points to the values that a launch passes, which take eight bytes each.
 type Slots = *const u64;
 
 /// The functions that `loops.c` defines.

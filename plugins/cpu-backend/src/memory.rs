@@ -10,7 +10,7 @@ use hotbay_plugin_api::{
 use crate::stream::Stream;
 use crate::{Config, Cpu, lock};
 
-/// Smaller blocks are cheap to get anew.
+/// The size from which freed blocks are kept. Smaller blocks are cheap to allocate again.
 const POOLED_FROM: usize = 256 << 10;
 /// Bytes that one worker copies or fills at a time.
 const PIECE: usize = 4 << 20;
@@ -24,11 +24,11 @@ pub(crate) struct Pool {
 
 #[derive(Default)]
 struct State {
-    /// 0 is no limit.
+    /// The most bytes in buffers and spare blocks together, or 0 for no limit.
     limit: u64,
     spare_limit: u64,
     used: u64,
-    /// Oldest first.
+    /// Freed blocks that are kept for reuse, oldest first.
     spares: Vec<HostMemory>,
 }
 

@@ -63,6 +63,8 @@ impl Drop for Buffer {
     }
 }
 
+/// The device address of a place in a buffer.
+///
 /// The host has checked that whatever is done at this address stays inside the buffer, and keeps
 /// the buffer until that work has ended.
 pub(crate) fn address(span: Span<'_, Buffer>) -> CUdeviceptr {

@@ -189,7 +189,8 @@ unsafe impl Handover for OpenCl {
 
     fn describe(&self, buffer: &Buffer) -> Result<Allocation> {
         let Buffer { memory, size, device } = buffer;
-        // SAFETY: it is a whole buffer of that size, and that function releases our one reference.
+        // SAFETY: the object is a whole buffer of `size` bytes, and `DEALLOCATOR` releases our one
+        // reference to it.
         let whole =
             unsafe { Allocation::new(DEALLOCATOR, memory.bits(), *size, MemoryKind::Device) };
         Ok(whole.in_context(device.context()?.bits()))

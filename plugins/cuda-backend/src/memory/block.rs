@@ -23,7 +23,7 @@ pub(crate) struct RawBlock {
 }
 
 impl RawBlock {
-    /// `unified` makes even the device's own kind managed memory.
+    /// With `unified`, a request for device memory also gets managed memory.
     pub(crate) fn allocate(
         context: &Arc<Context>,
         kind: MemoryKind,

@@ -36,7 +36,7 @@ impl Backend for Example {
     const INTERFACES: Interfaces<Self> = Interfaces::new().ops().handover();
     type Config = Config;
 
-    /// The place to open a driver. Without one, return `Error::unavailable`.
+    /// The place to open a driver. If the driver is absent, return `Error::unavailable`.
     fn initialize(config: Config, _: &Cancel) -> Result<Self> {
         Ok(Self { config })
     }
@@ -138,8 +138,9 @@ impl Memory for Example {
 
     fn fill(&self, _: &mut (), to: Span<'_, Buffer>, pattern: &[u8], count: usize) -> Result<()> {
         with_bytes(to, pattern.len() * count, |to| {
-            to.chunks_mut(pattern.len())
-                .for_each(|element| element.copy_from_slice(pattern));
+            for element in to.chunks_mut(pattern.len()) {
+                element.copy_from_slice(pattern);
+            }
         });
         Ok(())
     }
