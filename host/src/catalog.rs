@@ -66,8 +66,24 @@ impl Catalog {
         let scan = scanner.scan(&settings.plugin_dirs(), settings.allow_world_writable);
         let files =
             scan.files.into_iter().map(|Found { path, stamp, plugin }| (Some(path), stamp, plugin));
-        let entries: Vec<_> = files
-            .chain(built_in.iter().map(|plugin| (None, None, Ok(plugin.clone()))))
+        let found = files.chain(built_in.iter().map(|plugin| (None, None, Ok(plugin.clone()))));
+        Self { unreadable: scan.unreadable, ..Self::judge(found, settings) }
+    }
+
+    /// A catalog of files that do not exist, for tests of what should run.
+    #[cfg(test)]
+    pub(crate) fn imagined<'a>(
+        files: impl Iterator<Item = (&'a str, Result<Arc<Plugin>>)>,
+        settings: &Arc<Settings>,
+    ) -> Self {
+        Self::judge(files.map(|(path, plugin)| (Some(path.into()), None, plugin)), settings)
+    }
+
+    fn judge(
+        found: impl Iterator<Item = (Option<PathBuf>, Option<Stamp>, Result<Arc<Plugin>>)>,
+        settings: &Arc<Settings>,
+    ) -> Self {
+        let entries: Vec<_> = found
             .map(|(path, stamp, plugin)| match plugin {
                 Ok(plugin) => {
                     Entry { path, stamp, verdict: admit(&plugin, settings), plugin: Some(plugin) }
@@ -83,7 +99,7 @@ impl Catalog {
         {
             by_id.entry(id.to_owned()).or_default().push(index);
         }
-        Self { settings: settings.clone(), entries, unreadable: scan.unreadable, by_id }
+        Self { settings: settings.clone(), entries, unreadable: Vec::new(), by_id }
     }
 
     pub(crate) fn ids(&self) -> impl Iterator<Item = &str> {

@@ -1,41 +1,35 @@
-//! The handles that programs hold, their gates, and moving them between generations.
+//! The typed handles that programs hold.
 //!
-//! A [`Bay`] is where one backend's generations dock. It registers every live buffer, stream,
-//! event and kernel, so that a swap can re-point them all while the gates are closed.
-//!
-//! Lock order: a stream's gate, then the bay's control gate. No thread but the one that swaps
-//! holds two streams' gates, and no plugin is called under the control gate but by that thread.
+//! Each call here checks types and lengths, and hands the [`bay`](crate::bay) untyped bytes: most
+//! as one `Command`. Nothing here calls a plugin or takes a lock.
 
+// Each uses only those above it.
 mod accelerator;
-mod bay;
-mod buffer;
 mod context;
-mod device;
+
+mod buffer;
 mod event;
-mod gate;
-mod kernel;
-mod known_answers;
-mod lease;
-mod matmul;
-mod migrate;
-mod ops;
-mod queue;
-mod release;
+
+mod argument;
 mod stream;
-mod transfer;
-mod usage;
 mod view;
 
+mod kernel;
+mod lease;
+mod matmul;
+mod ops;
+mod transfer;
+
+mod known_answers;
+
 pub use accelerator::Accelerator;
-pub(crate) use bay::{Bay, Serving};
+pub use argument::Arg;
 pub use buffer::{Buffer, Slice, SliceMut};
 pub use context::Context;
-pub(crate) use device::Device;
 pub use event::StreamEvent;
-pub use kernel::{Arg, Extent, Grid, Kernel};
+pub use kernel::{Extent, Grid, Kernel};
 pub(crate) use known_answers::{check_known_answers, rehearse_swap, spot_check};
 pub use lease::Lease;
 pub use matmul::Matmul;
-pub(crate) use migrate::{Leftovers, Moved, Prepared};
 pub use stream::Stream;
 pub use view::{View, ViewMut};

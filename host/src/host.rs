@@ -2,51 +2,32 @@
 
 mod accelerators;
 mod builder;
-mod criteria;
+mod core;
 
 use std::fmt;
 use std::sync::Arc;
-use std::thread::JoinHandle;
 
-use parking_lot::Mutex;
-
-pub use accelerators::{Accelerators, Verdict};
+pub use accelerators::Accelerators;
 pub use builder::{Builder, Installed};
-pub use criteria::Criteria;
 
+use self::core::Core;
 use crate::error::Result;
 use crate::observe::{Status, Subscription, Swap};
-use crate::process::Process;
 use crate::state::{State, Step};
-use crate::supervisor::{Message, Shared};
-use crate::task::{Reply, Task};
+use crate::supervisor::Message;
+use crate::sync::JoinHandle;
+use crate::task::Task;
 
 /// Finds, runs and replaces backends.
 ///
 /// Dropping it stops and unloads them all. Handles that outlive it fail every call with
 /// [`Code::UNAVAILABLE`](crate::Code), and the last of them unloads its backend.
+///
+/// In a forked child, nothing of the parent's host works: calls fail at once, it is neither live
+/// nor ready, its status is empty, and its subscriptions have ended.
 pub struct Host {
     core: Arc<Core>,
     supervisor: Option<JoinHandle<()>>,
-}
-
-/// What a host's futures need, and may keep after the host is gone.
-struct Core {
-    shared: Arc<Shared>,
-    process: Process,
-    /// The id of the default accelerator, once one was asked for.
-    default: Mutex<Option<String>>,
-}
-
-impl Core {
-    fn ask<T>(&self, message: impl FnOnce(Reply<T>) -> Message) -> Task<T> {
-        if let Err(error) = self.process.check() {
-            return Task::ready(Err(error));
-        }
-        let (task, reply) = Task::pair();
-        self.shared.send(message(reply));
-        task
-    }
 }
 
 impl Host {
@@ -68,17 +49,21 @@ impl Host {
     /// Every file, backend and device, with their figures. Serve it as JSON at `/status`, and
     /// [as text](Status::to_prometheus) at `/metrics`.
     pub fn status(&self) -> Status {
+        if !self.core.process.is_current() {
+            return Status::forked();
+        }
         self.core.shared.board.status(self.core.shared.bus.missed())
     }
 
-    /// For `/healthz`: false only when the process must restart, because a device is lost.
+    /// For `/healthz`: false only when the process must restart, because a device is lost or
+    /// because calls are stuck behind a plugin that hangs.
     pub fn is_live(&self) -> bool {
-        self.core.shared.board.is_live()
+        self.core.process.is_current() && self.core.shared.board.is_live()
     }
 
     /// For `/readyz`: a device that the policy allows works. A failed swap leaves it true.
     pub fn is_ready(&self) -> bool {
-        self.core.shared.board.is_ready()
+        self.core.process.is_current() && self.core.shared.board.offer().is_ready()
     }
 
     /// Reads the config and the files again, and gives the best file with this id a new
@@ -101,6 +86,9 @@ impl Host {
     }
 
     /// [`step`](Self::step), as a future that can be cancelled or given a shorter deadline.
+    ///
+    /// A cancellation loses nothing. A stop or a start that has reached the plugin goes on to its
+    /// end if the program has any handle on that backend.
     pub fn step_async(&self, id: &str, step: Step) -> Task<State> {
         self.core.ask(|reply| Message::Step(id.to_owned(), step, reply))
     }

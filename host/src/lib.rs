@@ -30,10 +30,12 @@ mod state;
 
 mod error;
 
-mod budget;
 mod child;
 mod file;
 mod process;
+mod sync;
+
+mod time_limit;
 
 mod task;
 
@@ -45,7 +47,11 @@ mod catalog;
 
 mod backend;
 
+mod bay;
+
 mod compute;
+
+mod selection;
 
 mod supervisor;
 
@@ -62,7 +68,7 @@ pub use compute::{
     Stream, StreamEvent, View, ViewMut,
 };
 pub use error::{Code, Error, Result};
-pub use host::{Accelerators, Builder, Criteria, Host, Installed, Verdict};
+pub use host::{Accelerators, Builder, Host, Installed};
 pub use hotbay_plugin_api as plugin_api;
 pub use hotbay_plugin_api::{
     BackendKind, Capabilities, ComputeCapability, DataType, DeviceFacts, DeviceKind, Element,
@@ -74,6 +80,7 @@ pub use observe::{
     Subscription, Swap,
 };
 pub use policy::Policy;
+pub use selection::{Criteria, Verdict};
 pub use state::{IllegalTransition, State, Step};
 pub use supervisor::probe_hook;
 pub use task::Task;

@@ -11,6 +11,12 @@ static FORKS: AtomicU32 = AtomicU32::new(0);
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Process(u32);
 
+impl Default for Process {
+    fn default() -> Self {
+        Self::current()
+    }
+}
+
 impl Process {
     pub(crate) fn current() -> Self {
         #[cfg(unix)]

@@ -4,32 +4,41 @@
 //! that with what runs and acts on the difference. Start-up, a dropped file, a config edit and a
 //! retry all take it. Each keeper has a thread, so a slow backend delays no other.
 
+// Each uses only those above it.
 mod board;
-mod generation;
+mod failures;
 mod health;
-mod keeper;
 mod probe_child;
 mod survey;
+
+mod plan;
+mod shared;
+
+mod generation;
 mod watcher;
+
+mod monitor;
+mod retirement;
+
+mod keeper;
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Once, mpsc};
-use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-pub(crate) use board::{Board, Offer};
 pub(crate) use probe_child::own_probe_command;
 pub use probe_child::probe_hook;
+pub(crate) use shared::{Message, Options, Shared};
 pub(crate) use survey::Survey;
 
-use crate::backend::{ProbeCommand, Staging};
-use crate::budget::{Cancel, spawn};
-use crate::catalog::Plugin;
+use crate::backend::Staging;
 use crate::config::nearest;
 use crate::error::{Code, Error, Result};
-use crate::observe::{Bus, EventKind, Swap};
-use crate::state::{State, Step};
-use crate::task::{Reply, Task};
+use crate::observe::{Bus, EventKind};
+use crate::sync::{JoinHandle, spawn};
+use crate::task::Task;
+use crate::time_limit::Cancel;
+use board::Board;
 use keeper::{Keeper, Order};
 use watcher::Watcher;
 
@@ -38,54 +47,6 @@ use watcher::Watcher;
 const QUIET: Duration = Duration::from_millis(20);
 const QUIET_AFTER_REMOVAL: Duration = Duration::from_millis(200);
 const LONGEST_DELAY: Duration = Duration::from_secs(1);
-
-/// What the host, the supervisor and the keepers all hold.
-pub(crate) struct Shared {
-    pub(crate) bus: Arc<Bus>,
-    pub(crate) board: Board,
-    staging: Staging,
-    options: Options,
-    shutdown: Cancel,
-    /// Said once: that files are loaded with no probe.
-    untried: Once,
-    inbox: mpsc::Sender<Message>,
-}
-
-pub(crate) struct Options {
-    pub(crate) probe: Option<ProbeCommand>,
-    pub(crate) watch: bool,
-    pub(crate) auto_start: bool,
-}
-
-pub(crate) enum Message {
-    /// A file may have changed. Its content will decide.
-    Hint {
-        removal: bool,
-    },
-    /// A file did not have the bytes that the last scan saw.
-    Stale,
-    /// A keeper has changed the board.
-    Changed,
-    /// For the keeper of an id, as is the next.
-    Step(String, Step, Reply<State>),
-    Reload(String, Reply<Swap>),
-    /// Rescan, with a new built-in backend if there is one, and have every keeper refresh.
-    Refresh(Option<Arc<Plugin>>, Reply<Vec<Task<()>>>),
-    Shutdown,
-}
-
-impl Shared {
-    /// After shutdown the message is dropped, which fails any request in it.
-    pub(crate) fn send(&self, message: Message) {
-        let _ = self.inbox.send(message);
-    }
-
-    /// Has every step that is in progress give up, and the supervisor end.
-    pub(crate) fn shut_down(&self) {
-        self.shutdown.raise();
-        self.send(Message::Shutdown);
-    }
-}
 
 struct Supervisor {
     shared: Arc<Shared>,
@@ -149,8 +110,12 @@ impl Supervisor {
             }
         }
         self.watcher = None;
-        self.keepers.values().for_each(|(orders, _)| drop(orders.send(Order::Shutdown)));
-        self.keepers.into_values().for_each(|(_, thread)| drop(thread.join()));
+        for (orders, _) in self.keepers.values() {
+            let _ = orders.send(Order::Shutdown);
+        }
+        for (_, thread) in self.keepers.into_values() {
+            let _ = thread.join();
+        }
         self.shared.board.close();
         self.shared.bus.close();
     }
@@ -179,6 +144,14 @@ impl Supervisor {
                 self.hint(QUIET);
             }
             Message::Changed => self.announce(),
+            // If a newer catalog is on its way to the keeper, the id may be back.
+            Message::Gone(id, catalog) if Arc::ptr_eq(&catalog, self.survey.catalog()) => {
+                if let Some((orders, thread)) = self.keepers.remove(&id) {
+                    let _ = orders.send(Order::Shutdown);
+                    let _ = thread.join();
+                    self.shared.board.remove_row(&id);
+                }
+            }
             Message::Step(id, step, reply) => match self.keepers.get(&id) {
                 Some((orders, _)) => drop(orders.send(Order::Step(step, reply))),
                 None => reply.send(Err(self.unknown(&id))),
@@ -206,7 +179,7 @@ impl Supervisor {
                 };
                 reply.send(Ok(self.keepers.values().map(refresh).collect()));
             }
-            Message::Shutdown => {}
+            Message::Gone(..) | Message::Shutdown => {}
         }
     }
 
@@ -239,6 +212,8 @@ impl Supervisor {
         self.announce();
     }
 
+    /// Gives the latest catalog to the board and to every keeper but that of `except`, and starts
+    /// a keeper for each new id.
     fn hand_out(&mut self, except: Option<&str>) {
         let catalog = self.survey.catalog().clone();
         self.shared.board.set_catalog(catalog.clone(), self.survey.config_error().cloned());
@@ -263,14 +238,15 @@ impl Supervisor {
         if !was_ready && !board.keepers_have_settled() {
             return;
         }
-        let fallback = board.fallback();
+        let offer = board.offer();
+        let fallback = offer.fallback();
         let device = fallback.as_ref().map(|(device, _)| device.clone());
         if let Some((device, reason)) = fallback.filter(|_| device != self.fallback) {
             self.shared.bus.emit(None, EventKind::Fallback { device, reason });
         }
         self.fallback = device;
         if !was_ready {
-            let devices = board.selectable().iter().map(|accelerator| accelerator.id()).collect();
+            let devices = offer.selectable().map(|accelerator| accelerator.id()).collect();
             self.shared.bus.emit(None, EventKind::Ready { devices });
             board.settle();
         }

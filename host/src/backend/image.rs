@@ -16,9 +16,9 @@ use super::services::Services;
 use super::sinks::call_waiting;
 use super::staging::Staged;
 use super::tables::Tables;
-use crate::budget::Budget;
 use crate::catalog::Sibling;
 use crate::error::{Code, Error, Result};
+use crate::time_limit::TimeLimit;
 
 /// How long a plugin's threads get to end by themselves.
 const THREADS_GRACE: Duration = Duration::from_millis(200);
@@ -72,7 +72,7 @@ impl Image {
                 return Err(reason.to_owned());
             }
             let mut answer = Ok(false);
-            let _ = Budget::new(THREADS_GRACE).poll("", || {
+            let _ = TimeLimit::new(THREADS_GRACE).poll("", || {
                 // SAFETY: the code is mapped, and its instances are destroyed.
                 answer = call_waiting(|error| unsafe { (self.tables.lifecycle.can_unload)(error) });
                 answer != Ok(false)

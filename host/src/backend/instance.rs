@@ -1,30 +1,44 @@
-//! One instance of a backend, and its `hotbay.lifecycle/1` calls.
+//! One instance of a backend: its `hotbay.lifecycle/1` calls, the count of calls in progress, and
+//! its end.
 
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::ops::Deref;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use hotbay_plugin_api::{ErrorKind, Finding, HealthReport, Severity, abi};
 
+use super::handles::{DeviceHandle, Handle};
 use super::image::Image;
-use super::sinks::{backend_error, call, call_for_json};
-use crate::budget::Cancel;
+use super::sinks::{backend_error, broken, call, call_for_json};
+use super::tables::Tables;
 use crate::error::{Code, Error, Result};
 use crate::process::Process;
+use crate::sync::{AtomicBool, AtomicUsize, Mutex};
+use crate::time_limit::{Cancel, TimeLimit};
 
 /// Each of a backend's own figures becomes a label, so their number and names are bounded.
 const MOST_METRICS: usize = 64;
 const LONGEST_METRIC_NAME: usize = 64;
 
-/// Its callers keep the ABI's rules on states and threads, and pass only live handles of this
-/// instance: `supervisor` for the lifecycle, and `compute` for the rest. That is "the ABI's
-/// contract" in the safety comments here and in `calls`.
+/// A backend that its plugin has created.
 ///
-/// Dropping it stops, destroys and unmaps it, so every handle must have been destroyed.
+/// Its callers keep the ABI's rules on states and threads, and pass only live handles of this
+/// instance: `supervisor` does so for the lifecycle, and `bay` for the rest. That is "the ABI's
+/// contract" in this module's safety comments. Once it is shared, a call is made only inside a
+/// stream's gate or through a [`CallGuard`], so that a stop can tell when no call is in progress.
 pub(crate) struct Instance {
     pub(super) raw: abi::Instance,
-    pub(super) image: Image,
-    running: AtomicBool,
-    ended: bool,
+    pub(super) tables: Tables,
+    /// Taken when the instance is unloaded.
+    image: Mutex<Option<Image>>,
+    is_started: AtomicBool,
+    /// The number of [`CallGuard`]s.
+    guards: AtomicUsize,
+    /// The last guard must unload the instance.
+    is_unloading: AtomicBool,
+    /// Handles that nothing refers to, and that could not be destroyed where they were let go.
+    leftovers: Mutex<Vec<Handle>>,
     process: Process,
 }
 
@@ -33,12 +47,85 @@ unsafe impl Send for Instance {}
 // SAFETY: as above; which calls may overlap is up to the callers.
 unsafe impl Sync for Instance {}
 
+/// The right to call an instance from outside a stream's gate. Stopping and unloading wait until
+/// every guard has been dropped, including those of threads that were abandoned.
+pub(crate) struct CallGuard(Arc<Instance>);
+
+impl CallGuard {
+    pub(crate) fn instance(&self) -> &Arc<Instance> {
+        &self.0
+    }
+}
+
+impl Deref for CallGuard {
+    type Target = Instance;
+
+    fn deref(&self) -> &Instance {
+        &self.0
+    }
+}
+
+impl Drop for CallGuard {
+    fn drop(&mut self) {
+        if self.guards.fetch_sub(1, SeqCst) == 1 && self.is_unloading.load(SeqCst) {
+            self.end().warn();
+        }
+    }
+}
+
+/// Calls a table's entry with the instance first and an error sink last.
+macro_rules! invoke {
+    ($how:ident, $self:ident, $entry:expr $(, $argument:expr)*) => {{
+        let entry = $entry;
+        // SAFETY: the ABI's contract, which `Instance` asks of its callers.
+        $how(|error| unsafe { entry($self.raw, $($argument,)* error) })
+    }};
+}
+
+/// [`invoke!`], for an entry whose last argument receives a number.
+macro_rules! fetch {
+    ($self:ident, $entry:expr $(, $argument:expr)*) => {{
+        let mut out = 0;
+        invoke!(call, $self, $entry $(, $argument)*, &raw mut out).map(|()| out)
+    }};
+}
+
+pub(super) use {fetch, invoke};
+
+#[inline]
+pub(super) fn non_zero(handle: Result<u64>) -> Result<u64> {
+    handle.and_then(|handle| {
+        if handle == 0 { Err(broken("returned a handle or address of 0")) } else { Ok(handle) }
+    })
+}
+
+/// An optional table, or an error that says that the backend has no `what`.
+#[inline]
+pub(super) fn offered<'a, T>(table: &'a Option<T>, what: &str) -> Result<&'a T> {
+    table.as_ref().ok_or_else(|| not_offered(what))
+}
+
+#[cold]
+fn not_offered(what: &str) -> Error {
+    let message = format!("this backend has no {what}");
+    Error::new(Code::UNSUPPORTED, message, "use a device that offers it")
+}
+
 /// What came of unloading.
 #[derive(Default)]
 pub(crate) struct Ending {
     pub(crate) error: Option<Error>,
     /// Why the code stays mapped.
     pub(crate) retained: Option<String>,
+}
+
+impl Ending {
+    /// Logs whatever went wrong, where there is no host to emit an event.
+    pub(crate) fn warn(self) {
+        if let Some(reason) = self.error.map(|error| error.to_string()).or(self.retained) {
+            tracing::warn!("a backend did not unload cleanly: {reason}");
+        }
+    }
 }
 
 /// Valid while `flag` is.
@@ -59,15 +146,33 @@ impl Instance {
         created.inspect_err(|_| drop(image.close()))?;
         Ok(Self {
             raw,
-            image,
-            running: AtomicBool::new(false),
-            ended: false,
+            tables: image.tables,
+            image: Mutex::new(Some(image)),
+            is_started: AtomicBool::new(false),
+            guards: AtomicUsize::new(0),
+            is_unloading: AtomicBool::new(false),
+            leftovers: Mutex::default(),
             process: Process::current(),
         })
     }
 
     fn table(&self) -> &abi::LifecycleTable {
-        &self.image.tables.lifecycle
+        &self.tables.lifecycle
+    }
+
+    /// The caller must know that no stop or unload has begun, or be the one that makes it.
+    pub(crate) fn guard(self: &Arc<Self>) -> CallGuard {
+        self.guards.fetch_add(1, SeqCst);
+        CallGuard(self.clone())
+    }
+
+    /// Whether no call outside a stream is in progress.
+    pub(crate) fn is_quiet(&self) -> bool {
+        self.guards.load(SeqCst) == 0
+    }
+
+    pub(crate) fn wait_until_quiet(&self, limit: &TimeLimit) -> Result<()> {
+        limit.poll("a call into the backend", || self.is_quiet())
     }
 
     /// Validates `config` and initializes with it. Returns the warnings.
@@ -99,13 +204,14 @@ impl Instance {
     pub(crate) fn start(&self, flag: &Cancel) -> Result<()> {
         // SAFETY: the ABI's contract.
         call(|error| unsafe { (self.table().start)(self.raw, cancel(flag), error) })?;
-        self.running.store(true, Relaxed);
+        self.is_started.store(true, Relaxed);
         Ok(())
     }
 
-    /// Does nothing unless it is running.
+    /// Destroys the leftovers, and stops the instance if it was started.
     pub(crate) fn stop(&self, flag: &Cancel) -> Result<()> {
-        if !self.running.swap(false, Relaxed) {
+        self.destroy_leftovers();
+        if !self.is_started.swap(false, Relaxed) {
             return Ok(());
         }
         // SAFETY: the ABI's contract.
@@ -118,10 +224,10 @@ impl Instance {
         call(|error| unsafe { (self.table().reconfigure)(self.raw, config, error) })
     }
 
-    pub(crate) fn health(&self, device: abi::Device) -> Result<HealthReport> {
+    pub(crate) fn health(&self, device: DeviceHandle) -> Result<HealthReport> {
         let report = call_for_json("a health report", |report, error| {
             // SAFETY: the ABI's contract.
-            unsafe { (self.table().health)(self.raw, device, report, error) }
+            unsafe { (self.table().health)(self.raw, device.0, report, error) }
         })?;
         Ok(report.unwrap_or_else(HealthReport::healthy))
     }
@@ -139,27 +245,51 @@ impl Instance {
             .collect())
     }
 
-    /// Does what dropping does, and tells how it went.
-    pub(crate) fn unload(mut self) -> Ending {
-        self.end()
+    /// Destroys a handle. This alone of the device's calls is also allowed while stopped.
+    pub(crate) fn destroy(&self, handle: Handle) -> Result<()> {
+        let destroy = match handle {
+            Handle::Buffer(_) => self.tables.device.free,
+            Handle::Stream(_) => self.tables.device.stream_destroy,
+            Handle::Event(_) => self.tables.device.event_destroy,
+            Handle::Kernel(_) => offered(&self.tables.kernel, "kernels")?.destroy,
+        };
+        invoke!(call, self, destroy, handle.number())
     }
 
-    fn end(&mut self) -> Ending {
-        if std::mem::replace(&mut self.ended, true) || !self.process.is_current() {
-            return Ending::default();
+    /// Keeps handles for [`destroy_leftovers`](Self::destroy_leftovers). It calls no plugin.
+    pub(crate) fn destroy_later(&self, handles: impl IntoIterator<Item = Handle>) {
+        self.leftovers.lock().extend(handles);
+    }
+
+    pub(crate) fn destroy_leftovers(&self) {
+        let handles = std::mem::take(&mut *self.leftovers.lock());
+        let failures = handles.into_iter().filter_map(|handle| self.destroy(handle).err());
+        if let Some(error) = failures.last() {
+            tracing::warn!("a backend did not release a handle: {error}");
         }
+    }
+
+    /// Stops, destroys and unmaps the instance. No stream may be left on it, and no new guard may
+    /// be taken. While a guard is still held it returns `None`, and the last guard does the work.
+    pub(crate) fn unload(&self) -> Option<Ending> {
+        self.is_unloading.store(true, SeqCst);
+        self.is_quiet().then(|| self.end())
+    }
+
+    fn end(&self) -> Ending {
+        let Some(mut image) = self.image.lock().take() else { return Ending::default() };
         let stopped = self.stop(&Cancel::default());
         // SAFETY: the ABI's contract; this is the instance's last use.
         let destroyed = call(|error| unsafe { (self.table().destroy)(self.raw, error) });
-        Ending { error: stopped.and(destroyed).err(), retained: self.image.close().err() }
+        Ending { error: stopped.and(destroyed).err(), retained: image.close().err() }
     }
 }
 
+/// An instance that was never unloaded, as when its loading was abandoned, is unloaded here.
 impl Drop for Instance {
     fn drop(&mut self) {
-        let Ending { error, retained } = self.end();
-        if let Some(reason) = error.map(|error| error.to_string()).or(retained) {
-            tracing::warn!("a backend did not unload cleanly: {reason}");
+        if self.process.is_current() {
+            self.end().warn();
         }
     }
 }

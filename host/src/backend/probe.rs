@@ -14,11 +14,11 @@ use hotbay_plugin_api::{Cache, ErrorKind, SwapMode};
 use serde::{Deserialize, Serialize};
 
 use super::Staged;
-use crate::budget::Budget;
 use crate::catalog::{Candidate, Sibling};
 use crate::child::last_words;
 use crate::config::Settings;
 use crate::error::{Code, Error, Result};
+use crate::time_limit::TimeLimit;
 
 /// Holds [`PROTOCOL`] in the child's environment.
 const VARIABLE: &str = "HOTBAY_PROBE";
@@ -98,7 +98,7 @@ impl ProbeCommand {
         staged: &Staged,
         candidate: &Candidate,
         settings: &Settings,
-        budget: &Budget,
+        limit: &TimeLimit,
     ) -> Result<Probe> {
         let plugin = &candidate.plugin;
         let siblings = format!("{:?}", plugin.siblings());
@@ -128,7 +128,7 @@ impl ProbeCommand {
         tracing::debug!(plugin = request.id, "probing {}", plugin.subject());
         let mut child = self.spawn(&request, &output).map_err(|error| self.unusable(&error))?;
         let mut status = None;
-        let waited = budget.poll("its trial in a child process", || {
+        let waited = limit.poll("its trial in a child process", || {
             // A program that reaps all its children leaves no status, but the child has ended.
             status = child.try_wait().transpose();
             status.is_some()
@@ -136,7 +136,7 @@ impl ProbeCommand {
         if waited.is_err() {
             let _ = child.kill();
             // One stuck in a driver may never end, and must not hold up the host.
-            let _ = crate::budget::spawn("hotbay-reaper", move || drop(child.wait()));
+            let _ = crate::sync::spawn("hotbay-reaper", move || drop(child.wait()));
         }
         let progress = fs::read_to_string(&request.progress).unwrap_or_default();
         let mut reports = progress.lines().rev().map(|line| serde_json::from_str(line).ok());

@@ -67,6 +67,15 @@ impl Plugin {
         Ok(Self { manifest, schema, origin: Origin::BuiltIn(query), needs: Needs::default() })
     }
 
+    /// A plugin whose file does not exist, for tests of what should run.
+    #[cfg(test)]
+    pub(crate) fn imagined(manifest: &Value, path: &str, sha256: &str) -> Self {
+        let (manifest, schema) = check(manifest).unwrap();
+        let (path, sha256) = (PathBuf::from(path), sha256.to_owned());
+        let origin = Origin::File { bytes: path.clone(), path, sha256, siblings: Vec::new() };
+        Self { manifest, schema, origin, needs: Needs::default() }
+    }
+
     /// The same plugin, with the libraries that are beside it now.
     pub(crate) fn with_siblings(self: &Arc<Self>) -> Arc<Self> {
         if self.needs.beside.is_empty() {

@@ -4,40 +4,22 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::ops::{Bound, RangeBounds};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
-use hotbay_plugin_api::{Element, ErrorKind, MemoryKind, abi};
+use hotbay_plugin_api::{Element, MemoryKind};
 
-use super::Context;
-use super::device::{Device, Use};
-use super::release::Key;
-use super::usage::Usage;
-use crate::backend::Instance;
+use super::context::Context;
+use crate::bay::{BufferCell, Region};
 use crate::error::{Code, Error, Result};
-
-/// A buffer as the register has it.
-pub(super) struct BufferCell {
-    /// Changed only while every gate is closed.
-    pub(super) raw: AtomicU64,
-    pub(super) usage: Usage,
-    pub(super) device: Arc<Device>,
-    /// Bytes allocated, never 0.
-    pub(super) size: u64,
-    pub(super) kind: MemoryKind,
-    /// Host views of it, which a swap must not move.
-    pub(super) pins: AtomicUsize,
-}
 
 /// A buffer of any type.
 pub(super) struct Allocation {
-    pub(super) context: Context,
     pub(super) cell: Arc<BufferCell>,
-    key: usize,
+    pub(super) context: Context,
 }
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        self.context.bay().release_used(Key::Buffer(self.key), &self.cell.usage);
+        self.context.bay().release_buffer(&self.cell);
     }
 }
 
@@ -51,14 +33,35 @@ pub struct Buffer<T> {
     element: PhantomData<T>,
 }
 
+impl Context {
+    /// Allocates `len` elements of device memory, with arbitrary values.
+    pub fn alloc<T: Element>(&self, len: usize) -> Result<Buffer<T>> {
+        Buffer::new(self, len, MemoryKind::Device, false)
+    }
+
+    /// Allocates `len` zeros in device memory.
+    pub fn alloc_zeroed<T: Element>(&self, len: usize) -> Result<Buffer<T>> {
+        Buffer::new(self, len, MemoryKind::Device, true)
+    }
+
+    /// Allocates `len` zeros in any kind of memory. Pinned and unified buffers can be
+    /// [viewed](Buffer::view) from the host.
+    pub fn alloc_in<T: Element>(&self, kind: MemoryKind, len: usize) -> Result<Buffer<T>> {
+        Buffer::new(self, len, kind, true)
+    }
+}
+
 impl<T: Element> Buffer<T> {
-    pub(super) fn new(
-        context: &Context,
-        len: usize,
-        kind: MemoryKind,
-        zeroed: bool,
-    ) -> Result<Self> {
-        let allocation = allocate(context, len.checked_mul(size_of::<T>()), kind, zeroed)?;
+    fn new(context: &Context, len: usize, kind: MemoryKind, zeroed: bool) -> Result<Self> {
+        let (bay, device) = (context.bay(), context.device());
+        let size = len.checked_mul(size_of::<T>()).filter(|&size| isize::try_from(size).is_ok());
+        let size = size.ok_or_else(|| {
+            let message = "the buffer's size exceeds the address space";
+            bay.refuse(device, Error::new(Code::OUT_OF_MEMORY, message, "allocate less"))
+        })?;
+        // The ABI has no empty allocation.
+        let cell = bay.make_buffer(device, size.max(8), kind, zeroed)?;
+        let allocation = Allocation { cell, context: context.clone() };
         Ok(Self { allocation, len, element: PhantomData })
     }
 
@@ -85,80 +88,6 @@ impl<T: Element> Buffer<T> {
     /// A range of it, to write.
     pub fn slice_mut(&mut self, range: impl RangeBounds<usize>) -> Result<SliceMut<'_, T>> {
         self.slice(range).map(SliceMut)
-    }
-}
-
-fn allocate(
-    context: &Context,
-    size: Option<usize>,
-    kind: MemoryKind,
-    zeroed: bool,
-) -> Result<Allocation> {
-    let (bay, device) = (context.bay(), context.device());
-    bay.process.check()?;
-    let Some(size) =
-        size.filter(|&size| isize::try_from(size).is_ok()).map(|size| size.max(8) as u64)
-    else {
-        let message = "the buffer's size exceeds the address space";
-        return device.outcome(Err(Error::new(Code::OUT_OF_MEMORY, message, "allocate less")));
-    };
-    if kind != MemoryKind::Device {
-        if !device.facts().has_memory(kind) {
-            let message = format!("{} has no {kind} memory", device.id());
-            return device.outcome(Err(Error::new(
-                Code::UNSUPPORTED,
-                message,
-                "use device memory",
-            )));
-        }
-        device.note(if kind == MemoryKind::Pinned { Use::PINNED } else { Use::UNIFIED });
-    }
-    bay.reap(false);
-    let attempt = || {
-        let alloc = |instance: &Instance, device| instance.alloc(device, size, kind, zeroed);
-        bay.make(device, alloc, Instance::free, |registry, _, raw| {
-            let (raw, pins) = (AtomicU64::new(raw), AtomicUsize::new(0));
-            let cell = Arc::new(BufferCell {
-                raw,
-                usage: Usage::new(),
-                device: device.clone(),
-                size,
-                kind,
-                pins,
-            });
-            device.meter.allocated(size);
-            Allocation {
-                context: context.clone(),
-                key: registry.buffers.insert(cell.clone()),
-                cell,
-            }
-        })
-    };
-    match attempt() {
-        // Buffers that were dropped with work queued may be all that stands in the way.
-        Err(error) if error.kind() == ErrorKind::OutOfMemory && bay.has_doomed.load(Relaxed) => {
-            bay.wait_for_doomed();
-            attempt()
-        }
-        outcome => outcome,
-    }
-}
-
-/// Bytes of a buffer, from some offset on.
-#[derive(Clone, Copy)]
-pub(super) struct Region<'a> {
-    pub(super) allocation: &'a Allocation,
-    pub(super) offset: usize,
-}
-
-impl Region<'_> {
-    /// Valid only inside a stream's gate.
-    #[inline]
-    pub(super) fn raw(&self) -> abi::BufferRef {
-        abi::BufferRef {
-            buffer: self.allocation.cell.raw.load(Relaxed),
-            offset: self.offset as u64,
-        }
     }
 }
 
@@ -200,7 +129,7 @@ impl<T: Element> Slice<'_, T> {
             let message = format!("the range {start}..{end} is not inside {} elements", self.len);
             return Err(Error::invalid(message, "keep the range inside the buffer"));
         }
-        let region = Region { offset: self.region.offset + start * size_of::<T>(), ..self.region };
+        let region = self.region.skip(start * size_of::<T>());
         Ok(Self { region, len: end - start, element: PhantomData })
     }
 }
@@ -226,7 +155,7 @@ impl<'a, T: Element> From<&'a Buffer<T>> for Slice<'a, T> {
     #[inline]
     fn from(buffer: &'a Buffer<T>) -> Self {
         Self {
-            region: Region { allocation: &buffer.allocation, offset: 0 },
+            region: Region { cell: &buffer.allocation.cell, offset: 0 },
             len: buffer.len,
             element: PhantomData,
         }
@@ -254,7 +183,7 @@ impl<'a, T: Element> From<&'a mut SliceMut<'_, T>> for SliceMut<'a, T> {
 
 impl<T: Element> fmt::Debug for Slice<'_, T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "[{}; {}] on {}", T::TYPE, self.len, self.region.allocation.cell.device.id())
+        write!(f, "[{}; {}] on {}", T::TYPE, self.len, self.region.cell.device.id())
     }
 }
 

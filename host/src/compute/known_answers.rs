@@ -3,16 +3,21 @@
 //! The numbers are small and whole, so every type gives them exactly, in any order of summing.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use hotbay_plugin_api::{
-    DataType, Element, KernelSource, Language, OpName, Reduction, bf16, f16, with_element,
+    DataType, DeviceFacts, Element, KernelSource, Language, OpName, Reduction, bf16, f16,
+    with_element,
 };
 
-use super::{Accelerator, Bay, Buffer, Matmul, Prepared, Stream};
+use super::accelerator::Accelerator;
+use super::buffer::Buffer;
+use super::matmul::Matmul;
+use super::stream::Stream;
 use crate::backend::{Instance, ListedDevice};
-use crate::budget::Budget;
+use crate::bay::Bay;
 use crate::error::{Code, Error, Result};
+use crate::observe::Reading;
+use crate::time_limit::TimeLimit;
 
 /// Odd, and long enough to reach both the vector part of a loop and its tail.
 const LEN: usize = 67;
@@ -44,33 +49,60 @@ impl Whole for bf16 {
     }
 }
 
-/// It uses a bay of its own, so it works on a generation that serves nobody yet, and leaves the
-/// program's counts alone.
+impl Accelerator {
+    /// Runs small problems with known answers through everything that the device claims, and
+    /// returns how many. A wrong result fails with [`Code::WRONG_ANSWER`](crate::Code).
+    pub fn check_known_answers(&self) -> Result<usize> {
+        let (permit, device) = (self.bay().permit_check()?, self.device());
+        let handle = permit.serving.handle_of(device)?;
+        let listed = ListedDevice { handle, facts: DeviceFacts::clone(&self.facts()) };
+        let checked = check_known_answers(self.plugin(), permit.serving.instance(), listed);
+        let Checked { answers, calls } = device.counted(checked)?;
+        device.meter.include_calls(&calls);
+        Ok(answers)
+    }
+}
+
+/// A check that gave only right answers.
+pub(crate) struct Checked {
+    answers: usize,
+    calls: Reading,
+}
+
+/// Checks memory, every op for every type, and portable kernels, as far as the device claims them.
+///
+/// The caller must keep the instance from being stopped or handed over meanwhile. That also holds
+/// for the two functions below.
 pub(crate) fn check_known_answers(
     id: &str,
     instance: &Arc<Instance>,
     device: ListedDevice,
-) -> Result<Exam> {
-    let mut exam = Exam::begin(id, instance, device)?;
-    let can = exam.accelerator.capabilities();
-    for &data_type in &can.data_types {
-        with_element!(data_type, T => exam.ops::<T>()?, else ());
-    }
-    if can.languages.contains(&Language::PORTABLE) && can.supports_type(DataType::F32) {
-        exam.kernels()?;
-    }
-    Ok(exam)
+) -> Result<Checked> {
+    Checker::run(id, instance, device, |checker| {
+        let can = checker.accelerator().capabilities();
+        for &data_type in &can.data_types {
+            with_element!(data_type, T => checker.ops::<T>()?, else ());
+        }
+        if can.languages.contains(&Language::PORTABLE) && can.supports_type(DataType::F32) {
+            checker.kernels()?;
+        }
+        Ok(())
+    })
 }
 
-/// Only memory and one type's ops, for a device at work: loading and unloading code can stall it.
-pub(crate) fn spot_check(id: &str, instance: &Arc<Instance>, device: ListedDevice) -> Result<Exam> {
+/// Checks only memory and one type's ops. It is for a device at work, which loading and unloading
+/// code could stall.
+pub(crate) fn spot_check(
+    id: &str,
+    instance: &Arc<Instance>,
+    device: ListedDevice,
+) -> Result<Checked> {
     let types = &device.facts.capabilities.data_types;
     let data_type = types.get(&DataType::F32).or(types.first()).copied();
-    let mut exam = Exam::begin(id, instance, device)?;
-    if let Some(data_type) = data_type {
-        with_element!(data_type, T => exam.ops::<T>()?, else ());
-    }
-    Ok(exam)
+    Checker::run(id, instance, device, |checker| match data_type {
+        Some(data_type) => with_element!(data_type, T => checker.ops::<T>(), else Ok(())),
+        None => Ok(()),
+    })
 }
 
 /// Swaps one instance for another with a buffer on `device`, and checks the buffer.
@@ -78,20 +110,21 @@ pub(crate) fn rehearse_swap(
     id: &str,
     (old, device): (&Arc<Instance>, ListedDevice),
     next: &Arc<Instance>,
-) -> Result<()> {
-    let mut exam = Exam::begin(id, old, device)?;
-    let values = pattern(LEN, 8, 13);
-    let buffer = exam.upload::<u32>(&values)?;
-    let prepared = Prepared::new(next, next.devices()?);
-    drop(prepared.take_over(&exam.accelerator.bay, &Budget::new(Duration::MAX))?);
-    exam.expect("a handover", &buffer, values)
+) -> Result<Checked> {
+    Checker::run(id, old, device, |checker| {
+        let values = pattern(LEN, 8, 13);
+        let buffer = checker.upload::<u32>(&values)?;
+        let endless = TimeLimit::endless();
+        checker.stream.bay().swap(next, next.devices()?, &endless, &endless).0?;
+        old.destroy_leftovers();
+        checker.expect("a handover", &buffer, values)
+    })
 }
 
-pub(crate) struct Exam {
-    pub(super) accelerator: Accelerator,
+struct Checker {
     stream: Stream,
-    /// The number of right answers.
-    pub(super) checked: usize,
+    /// The number of right answers so far.
+    answers: usize,
 }
 
 /// `len` values below `bound`, in no simple order.
@@ -99,19 +132,30 @@ fn pattern(len: usize, seed: usize, bound: usize) -> Vec<u8> {
     (0..len).map(|index| ((index * index + 3 * index + seed) % 13 % bound) as u8).collect()
 }
 
-impl Exam {
-    /// Checks the device's memory.
-    fn begin(id: &str, instance: &Arc<Instance>, device: ListedDevice) -> Result<Self> {
+impl Checker {
+    /// Checks the device's memory, and then runs `checks`. It uses a bay of its own, so it works on
+    /// a generation that serves nobody yet, and leaves the program's counts alone.
+    fn run(
+        id: &str,
+        instance: &Arc<Instance>,
+        device: ListedDevice,
+        checks: impl FnOnce(&mut Self) -> Result<()>,
+    ) -> Result<Checked> {
         let bay = Bay::new(id, || {});
-        let serving = bay.dock(instance.clone(), vec![device]);
-        bay.open(serving.clone());
-        let accelerator = Accelerator::new(bay, serving.devices().remove(0).0);
-        let mut exam = Self {
-            stream: accelerator.create_context()?.create_stream()?,
-            accelerator,
-            checked: 0,
-        };
-        exam.memory().map(|()| exam)
+        bay.dock(instance.clone(), vec![device]);
+        let accelerator = Accelerator::new(bay.clone(), bay.all_devices().remove(0));
+        let answers = accelerator.create_context()?.create_stream().and_then(|stream| {
+            let mut checker = Self { stream, answers: 0 };
+            checker.memory().and_then(|()| checks(&mut checker)).map(|()| checker.answers)
+        });
+        // A check that failed half way may have left work queued, which must not outlast this call.
+        TimeLimit::endless().poll("", || bay.sweep())?;
+        bay.vacate();
+        Ok(Checked { answers: answers?, calls: accelerator.device().meter.read() })
+    }
+
+    fn accelerator(&self) -> &Accelerator {
+        self.stream.context().accelerator()
     }
 
     fn upload<T: Whole>(&self, values: &[u8]) -> Result<Buffer<T>> {
@@ -124,16 +168,14 @@ impl Exam {
         buffer: &Buffer<T>,
         expected: impl IntoIterator<Item = u8>,
     ) -> Result<()> {
-        self.checked += 1;
+        self.answers += 1;
         let answers = self.stream.download(buffer)?.into_iter().zip(expected).enumerate();
         let mut wrong = answers.filter(|(_, (got, expected))| *got != T::of(*expected));
-        wrong.next().map_or(Ok(()), |(index, (got, expected))| {
-            let (device, data_type) = (self.accelerator.id(), T::TYPE);
-            let message = format!(
-                "{what} of {data_type} on {device} gave {got:?} at {index}, not {expected}"
-            );
-            Err(Error::new(Code::WRONG_ANSWER, message, "use another build, and tell its author"))
-        })
+        let Some((index, (got, expected))) = wrong.next() else { return Ok(()) };
+        let (device, data_type) = (self.accelerator().id(), T::TYPE);
+        let message =
+            format!("{what} of {data_type} on {device} gave {got:?} at {index}, not {expected}");
+        Err(Error::new(Code::WRONG_ANSWER, message, "use another build, and tell its author"))
     }
 
     fn memory(&mut self) -> Result<()> {
@@ -150,7 +192,7 @@ impl Exam {
     }
 
     fn ops<T: Whole>(&mut self) -> Result<()> {
-        let has = |exam: &Self, op, output| exam.accelerator.supports(&op, T::TYPE, output);
+        let has = |checker: &Self, op, output| checker.accelerator().supports(&op, T::TYPE, output);
         let (a, b) = (pattern(LEN, 2, 7), pattern(LEN, 5, 5));
         let pairs = || a.iter().zip(&b);
         let (x, mut y) = (self.upload::<T>(&a)?, self.upload::<T>(&b)?);
@@ -177,8 +219,10 @@ impl Exam {
             )?;
         }
         // The widened output stands in where a device offers only that.
-        let output = |exam: &Self, op: OpName| {
-            [T::TYPE, T::TYPE.widened()].into_iter().find(|&output| has(exam, op.clone(), output))
+        let output = |checker: &Self, op: OpName| {
+            [T::TYPE, T::TYPE.widened()]
+                .into_iter()
+                .find(|&output| has(checker, op.clone(), output))
         };
         if let Some(output) = output(self, OpName::SUM) {
             with_element!(output, O => self.sum::<T, O>()?, else ());

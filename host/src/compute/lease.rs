@@ -1,10 +1,8 @@
 //! Lends the driver's own stream and pointers to another library.
 
-use hotbay_plugin_api::abi;
-
-use super::device::Use;
-use super::{Arg, Stream};
-use crate::backend::Instance;
+use super::argument::Arg;
+use super::stream::Stream;
+use crate::backend::{Access, Argument, Touch};
 use crate::error::{Error, Result};
 
 /// The driver's handles, valid inside [`Stream::lease`].
@@ -42,21 +40,11 @@ impl Lease {
     }
 }
 
-/// Leaves the backend even if the borrower panics.
-struct Entered<'a>(&'a Instance, abi::Stream);
-
-impl Drop for Entered<'_> {
-    fn drop(&mut self) {
-        if let Err(error) = self.0.leave(self.1) {
-            tracing::warn!("a lease did not end cleanly: {error}");
-        }
-    }
-}
-
 impl Stream {
     /// Calls `borrower` with the driver's stream and the addresses of `buffers`, which are listed
     /// with [`args!`](crate::args). Work that it queues on that stream counts as this stream's.
-    /// No swap happens meanwhile, so keep it short.
+    /// No swap happens meanwhile, so keep it short. Like a [`read`](Self::read), it fails for
+    /// elements that are known to come from work that failed.
     ///
     /// # Safety
     ///
@@ -68,20 +56,19 @@ impl Stream {
         buffers: &mut [Arg<'_>],
         borrower: impl FnOnce(&Lease) -> R,
     ) -> Result<R> {
-        let regions: Option<Vec<_>> = buffers.iter().map(Arg::region).collect();
-        let regions = regions.ok_or_else(|| {
-            self.refuse(Error::invalid("a scalar cannot be leased", "list only buffers"))
-        })?;
-        regions.iter().try_for_each(|&(region, writes)| self.acquire(region, writes))?;
-        self.call(|queue| {
-            queue.dirty = true;
-            let stream = queue.instance.enter(queue.raw)?;
-            let _entered = Entered(&queue.instance, queue.raw);
-            queue.device.note(Use::NATIVE);
-            let buffers = regions.iter().map(|(region, _)| {
-                Ok((queue.instance.native_address(region.raw().buffer)?, region.offset))
-            });
-            Ok(borrower(&Lease { stream, buffers: buffers.collect::<Result<_>>()? }))
+        let touches = buffers.iter().map(|arg| match arg.0 {
+            Argument::Range { start, data_type, len, role } => {
+                let access = if role.writes() { Access::Update } else { Access::Read };
+                Ok(Touch::dense(start, access, len * data_type.size()))
+            }
+            Argument::Scalar(_) => {
+                Err(self.refuse(Error::invalid("a scalar cannot be leased", "list only buffers")))
+            }
+        });
+        let touches: Vec<_> = touches.collect::<Result<_>>()?;
+        self.bay().lease(self.queue(), &touches, |stream, handles| {
+            let offsets = touches.iter().map(|touch| touch.start.offset);
+            borrower(&Lease { stream, buffers: handles.into_iter().zip(offsets).collect() })
         })
     }
 }

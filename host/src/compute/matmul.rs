@@ -1,8 +1,11 @@
 //! The matrix product.
 
-use hotbay_plugin_api::{Element, abi};
+use hotbay_plugin_api::Element;
 
-use super::{Slice, SliceMut, Stream};
+use super::buffer::{Slice, SliceMut};
+use super::stream::Stream;
+use crate::backend::{Matrix, Op, Product, Types};
+use crate::bay::Command;
 use crate::error::{Error, Result};
 
 /// The shape of `c = alpha * a * b + beta * c`, for row-major matrices.
@@ -23,7 +26,7 @@ pub struct Matmul {
     k: usize,
     n: usize,
     batch: usize,
-    flags: u64,
+    transposes: [bool; 2],
     alpha: f64,
     beta: f64,
     leading: Option<[usize; 3]>,
@@ -42,17 +45,27 @@ struct Layout {
 impl Matmul {
     /// One product of a dense `m` by `k` matrix and a dense `k` by `n` matrix.
     pub fn new(m: usize, k: usize, n: usize) -> Self {
-        Self { m, k, n, batch: 1, flags: 0, alpha: 1.0, beta: 0.0, leading: None, strides: None }
+        Self {
+            m,
+            k,
+            n,
+            batch: 1,
+            transposes: [false; 2],
+            alpha: 1.0,
+            beta: 0.0,
+            leading: None,
+            strides: None,
+        }
     }
 
     /// `a` is stored as `k` rows of `m`.
     pub fn transpose_a(self) -> Self {
-        Self { flags: self.flags | abi::MATMUL_TRANSPOSE_A, ..self }
+        Self { transposes: [true, self.transposes[1]], ..self }
     }
 
     /// `b` is stored as `n` rows of `k`.
     pub fn transpose_b(self) -> Self {
-        Self { flags: self.flags | abi::MATMUL_TRANSPOSE_B, ..self }
+        Self { transposes: [self.transposes[0], true], ..self }
     }
 
     /// Scales the product. It is 1 at first, and a whole number for integer types.
@@ -84,10 +97,8 @@ impl Matmul {
     /// The operands' layouts, if they fit in `lens` elements and the result does not overlap itself.
     fn layouts(&self, lens: [usize; 3]) -> Result<[Layout; 3]> {
         let Self { m, k, n, batch, .. } = *self;
-        let stored =
-            |flag, rows, cols| if self.flags & flag == 0 { (rows, cols) } else { (cols, rows) };
-        let shapes =
-            [stored(abi::MATMUL_TRANSPOSE_A, m, k), stored(abi::MATMUL_TRANSPOSE_B, k, n), (m, n)];
+        let stored = |transposed, rows, cols| if transposed { (cols, rows) } else { (rows, cols) };
+        let shapes = [stored(self.transposes[0], m, k), stored(self.transposes[1], k, n), (m, n)];
         let layouts: [_; 3] = std::array::from_fn(|index| {
             let (rows, cols) = shapes[index];
             let leading = self.leading.map_or(cols, |all| all[index]);
@@ -173,30 +184,19 @@ impl Stream {
             let message = format!("alpha and beta must be whole numbers for {}", T::TYPE);
             return Err(self.refuse(Error::invalid(message, "use a floating-point type")));
         }
-        self.acquire(a.region, false)?;
-        self.acquire(b.region, false)?;
-        self.acquire(c.region, true)?;
-        let matrix = |data, Layout { leading, stride, .. }| abi::MatrixRef {
-            data,
-            leading: leading as u64,
-            stride: stride as u64,
+        let matrix = |start, is_transposed, Layout { leading, stride, .. }| Matrix {
+            start,
+            is_transposed,
+            leading,
+            stride,
         };
-        self.run_op(abi::OP_MATMUL, (T::TYPE, O::TYPE), layouts[2].extent(shape.batch) == 0, || {
-            abi::MatmulDescriptor {
-                flags: shape.flags,
-                input_type: T::TYPE.code(),
-                output_type: O::TYPE.code(),
-                m: shape.m as u64,
-                k: shape.k as u64,
-                n: shape.n as u64,
-                batch: shape.batch as u64,
-                alpha: shape.alpha,
-                beta: shape.beta,
-                a: matrix(a.region.raw(), layouts[0]),
-                b: matrix(b.region.raw(), layouts[1]),
-                c: matrix(c.region.raw(), layouts[2]),
-            }
-        })
+        let Matmul { m, k, n, batch, alpha, beta, transposes, .. } = shape;
+        let types = Types { input: T::TYPE, output: O::TYPE };
+        let a = matrix(a.region, transposes[0], layouts[0]);
+        let b = matrix(b.region, transposes[1], layouts[1]);
+        let c = matrix(c.region, false, layouts[2]);
+        let product = Product { types, m, k, n, batch, alpha, beta, a, b, c };
+        self.submit(&Command::Op(Op::Matmul(product)))
     }
 }
 
@@ -220,10 +220,10 @@ mod tests {
             [m, k, n, batch] in [0..4_usize, 0..4, 0..4, 0..4],
             leading in prop::option::of([size(), size(), size()]),
             strides in prop::option::of([size(), size(), size()]),
-            flags in 0..4_u64,
+            transposes in any::<[bool; 2]>(),
             lens in [0..80_usize, 0..80, 0..80],
         ) {
-            let shape = Matmul { batch, leading, strides, flags, ..Matmul::new(m, k, n) };
+            let shape = Matmul { batch, leading, strides, transposes, ..Matmul::new(m, k, n) };
             for (operand, layout) in shape.layouts(lens).into_iter().flatten().enumerate() {
                 let mut seen = HashSet::new();
                 for place in 0..batch * layout.rows * layout.cols {

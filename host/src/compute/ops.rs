@@ -1,84 +1,14 @@
 //! The built-in operations on arrays.
 
-use hotbay_plugin_api::{DataType, Element, OpName, Scalar, abi};
+use hotbay_plugin_api::{Element, Scalar};
 
-use super::device::OPS;
-use super::{Slice, SliceMut, Stream};
-use crate::backend::{Descriptor, Instance};
+use super::buffer::{Slice, SliceMut};
+use super::stream::Stream;
+use crate::backend::{Op, OpKind, Types};
+use crate::bay::Command;
 use crate::error::{Error, Result};
 
-/// Asks a backend about a plain, small case of an operation.
-pub(super) fn supports(
-    instance: &Instance,
-    device: abi::Device,
-    op: &OpName,
-    input: DataType,
-    output: DataType,
-) -> bool {
-    let Some((op, _)) = OPS.into_iter().find(|(_, name)| name == op) else { return false };
-    let (input_type, output_type, data_type) = (input.code(), output.code(), input.code());
-    match op {
-        abi::OP_MATMUL => {
-            let a = abi::MatrixRef { leading: 1, ..Default::default() };
-            let (m, k, n, batch, alpha) = (1, 1, 1, 1, 1.0);
-            let matmul = abi::MatmulDescriptor {
-                input_type,
-                output_type,
-                m,
-                k,
-                n,
-                batch,
-                alpha,
-                a,
-                b: a,
-                c: a,
-                ..Default::default()
-            };
-            instance.supports(device, op, &matmul)
-        }
-        abi::OP_SUM | abi::OP_MAX => {
-            let reduce = abi::ReduceDescriptor {
-                input_type,
-                output_type,
-                rows: 1,
-                cols: 1,
-                ..Default::default()
-            };
-            instance.supports(device, op, &reduce)
-        }
-        _ if input != output => false,
-        abi::OP_AXPY => instance.supports(
-            device,
-            op,
-            &abi::AxpyDescriptor { data_type, len: 1, ..Default::default() },
-        ),
-        _ => instance.supports(
-            device,
-            op,
-            &abi::BinaryDescriptor { data_type, len: 1, ..Default::default() },
-        ),
-    }
-}
-
 impl Stream {
-    /// Queues an operation, unless it has nothing to write. `describe` runs inside the gate.
-    #[inline]
-    pub(super) fn run_op<D: Descriptor>(
-        &self,
-        op: abi::OpCode,
-        (input, output): (DataType, DataType),
-        is_empty: bool,
-        describe: impl FnOnce() -> D,
-    ) -> Result<()> {
-        self.submit(|instance, stream| {
-            if !is_empty {
-                instance.run(stream, op, &describe())?;
-                self.context().device().note_op(op, input, output);
-            }
-            Ok(())
-        })
-    }
-
     /// Queues `out = a + b`.
     #[inline]
     pub fn add<'a, 'b, 'c, T: Element>(
@@ -87,7 +17,7 @@ impl Stream {
         b: impl Into<Slice<'b, T>>,
         out: impl Into<SliceMut<'c, T>>,
     ) -> Result<()> {
-        self.binary(abi::OP_ADD, a.into(), b.into(), out.into().0)
+        self.binary(OpKind::Add, a.into(), b.into(), out.into().0)
     }
 
     /// Queues `out = a * b`, element by element.
@@ -98,31 +28,21 @@ impl Stream {
         b: impl Into<Slice<'b, T>>,
         out: impl Into<SliceMut<'c, T>>,
     ) -> Result<()> {
-        self.binary(abi::OP_MUL, a.into(), b.into(), out.into().0)
+        self.binary(OpKind::Mul, a.into(), b.into(), out.into().0)
     }
 
     #[inline]
     fn binary<T: Element>(
         &self,
-        op: abi::OpCode,
+        kind: OpKind,
         a: Slice<'_, T>,
         b: Slice<'_, T>,
         out: Slice<'_, T>,
     ) -> Result<()> {
         self.same_len(("a", a.len()), ("b", b.len()))?;
         self.same_len(("a", a.len()), ("out", out.len()))?;
-        self.acquire(a.region, false)?;
-        self.acquire(b.region, false)?;
-        self.acquire(out.region, true)?;
-        self.run_op(op, (T::TYPE, T::TYPE), out.is_empty(), || abi::BinaryDescriptor {
-            flags: 0,
-            data_type: T::TYPE.code(),
-            reserved: 0,
-            len: out.len() as u64,
-            a: a.region.raw(),
-            b: b.region.raw(),
-            out: out.region.raw(),
-        })
+        let (len, a, b, out) = (out.len(), a.region, b.region, out.region);
+        self.submit(&Command::Op(Op::Binary { kind, data_type: T::TYPE, len, a, b, out }))
     }
 
     /// Queues `y = alpha * x + y`.
@@ -135,29 +55,20 @@ impl Stream {
     ) -> Result<()> {
         let (x, y) = (x.into(), y.into().0);
         self.same_len(("x", x.len()), ("y", y.len()))?;
-        self.acquire(x.region, false)?;
-        self.acquire(y.region, true)?;
-        self.run_op(abi::OP_AXPY, (T::TYPE, T::TYPE), y.is_empty(), || abi::AxpyDescriptor {
-            flags: 0,
-            data_type: T::TYPE.code(),
-            reserved: 0,
-            len: y.len() as u64,
-            alpha: Scalar::new(alpha).bits(),
-            x: x.region.raw(),
-            y: y.region.raw(),
-        })
+        let (alpha, len) = (Scalar::new(alpha), y.len());
+        self.submit(&Command::Op(Op::Axpy { alpha, len, x: x.region, y: y.region }))
     }
 
     /// Queues the sum of each row of `input`, which has as many rows as `out` has elements. So an
     /// `out` of one element gets the sum of everything.
     ///
-    /// `O` is `T`, or what it [widens](DataType::widened) to.
+    /// `O` is `T`, or what it [widens](hotbay_plugin_api::DataType::widened) to.
     pub fn sum<'a, 'b, T: Element, O: Element>(
         &self,
         input: impl Into<Slice<'a, T>>,
         out: impl Into<SliceMut<'b, O>>,
     ) -> Result<()> {
-        self.reduce(abi::OP_SUM, input.into(), out.into().0)
+        self.reduce(OpKind::Sum, input.into(), out.into().0)
     }
 
     /// Queues the greatest element of each row, with rows as for [`sum`](Self::sum). NaN wins,
@@ -172,12 +83,12 @@ impl Stream {
             let help = "pass at least one element for each result";
             return Err(self.refuse(Error::invalid("an empty array has no greatest element", help)));
         }
-        self.reduce(abi::OP_MAX, input, out)
+        self.reduce(OpKind::Max, input, out)
     }
 
     fn reduce<T: Element, O: Element>(
         &self,
-        op: abi::OpCode,
+        kind: OpKind,
         input: Slice<'_, T>,
         out: Slice<'_, O>,
     ) -> Result<()> {
@@ -186,16 +97,8 @@ impl Stream {
             let message = format!("{len} elements do not make {rows} equal rows");
             return Err(self.refuse(Error::invalid(message, "give `out` one element for each row")));
         }
-        self.acquire(input.region, false)?;
-        self.acquire(out.region, true)?;
-        self.run_op(op, (T::TYPE, O::TYPE), out.is_empty(), || abi::ReduceDescriptor {
-            flags: 0,
-            input_type: T::TYPE.code(),
-            output_type: O::TYPE.code(),
-            rows: rows as u64,
-            cols: (len / rows) as u64,
-            input: input.region.raw(),
-            out: out.region.raw(),
-        })
+        let (types, cols) = (Types { input: T::TYPE, output: O::TYPE }, len / rows.max(1));
+        let (input, out) = (input.region, out.region);
+        self.submit(&Command::Op(Op::Reduce { kind, types, rows, cols, input, out }))
     }
 }

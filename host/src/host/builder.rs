@@ -7,19 +7,18 @@ use std::sync::Arc;
 
 use hotbay_cpu_backend::Cpu;
 use hotbay_plugin_api::{Backend, abi, entry_point};
-use parking_lot::Mutex;
 use serde_json::{Value, json};
 
 pub use install::Installed;
 
-use super::{Core, Host};
+use super::Host;
+use super::core::Core;
 use crate::backend::ProbeCommand;
 use crate::catalog::Plugin;
 use crate::config::{Document, Settings, Sources};
 use crate::error::{Code, Error, Result};
 use crate::observe::{Bus, Subscription};
 use crate::policy::Policy;
-use crate::process::Process;
 use crate::supervisor::{self, Options, Survey, own_probe_command};
 
 /// Sets up a [`Host`]. What is set here overrides the environment and the config file.
@@ -135,11 +134,11 @@ impl Builder {
     /// is refused, or a backend that cannot start, is only reported.
     pub fn start(self) -> Result<Host> {
         let (survey, refusal) = self.survey()?;
-        refusal.map_or(Ok(()), Err)?;
+        if let Some(error) = refusal {
+            return Err(error);
+        }
         let (shared, supervisor) = supervisor::start(survey, self.bus, self.options)?;
-        let core =
-            Arc::new(Core { shared, process: Process::current(), default: Mutex::new(None) });
-        Ok(Host { core, supervisor: Some(supervisor) })
+        Ok(Host { core: Arc::new(Core::new(shared)), supervisor: Some(supervisor) })
     }
 
     /// The JSON Schema of one plugin's settings; or, with no id, of the whole config file with

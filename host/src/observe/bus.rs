@@ -10,12 +10,14 @@ use hotbay_plugin_api::{ErrorKind, Health};
 use parking_lot::{Condvar, Mutex};
 
 use super::{Event, EventKind, Source};
+use crate::process::Process;
 
 /// Events that a subscriber may leave unread.
 const CAPACITY: usize = 1024;
 
 #[derive(Default)]
 pub(crate) struct Bus {
+    process: Process,
     subscribers: Mutex<Subscribers>,
     missed: AtomicU64,
 }
@@ -68,12 +70,15 @@ impl Unread {
 
 impl Bus {
     pub(crate) fn subscribe(&self) -> Subscription {
-        let mut subscribers = self.subscribers.lock();
         let queue = Arc::<Queue>::default();
+        if !self.process.is_current() {
+            return Subscription { queue, process: self.process };
+        }
+        let mut subscribers = self.subscribers.lock();
         queue.state.lock().closed = subscribers.closed;
         subscribers.queues.retain(|queue| queue.strong_count() > 0);
         subscribers.queues.push(Arc::downgrade(&queue));
-        Subscription(queue)
+        Subscription { queue, process: self.process }
     }
 
     pub(crate) fn emit(&self, source: Option<&Source>, kind: EventKind) {
@@ -109,7 +114,9 @@ impl Bus {
 
 impl Drop for Bus {
     fn drop(&mut self) {
-        self.close();
+        if self.process.is_current() {
+            self.close();
+        }
     }
 }
 
@@ -145,30 +152,41 @@ fn trace(source: Option<&Source>, kind: &EventKind) {
 ///
 /// It holds 1,024 unread events. Past that the oldest are dropped, and an
 /// [`EventKind::Missed`] says how many.
-pub struct Subscription(Arc<Queue>);
+pub struct Subscription {
+    queue: Arc<Queue>,
+    /// In a forked child, the subscription has ended.
+    process: Process,
+}
 
 impl Subscription {
     /// The next event, or `None` if none comes within `timeout` or it [has ended](Self::has_ended).
     pub fn next_timeout(&mut self, timeout: Duration) -> Option<Event> {
+        self.process.check().ok()?;
         let mut event = Poll::Pending;
         let pending = |unread: &mut Unread| {
             event = unread.next();
             event.is_pending()
         };
-        self.0.changed.wait_while_for(&mut self.0.state.lock(), pending, timeout);
+        self.queue.changed.wait_while_for(&mut self.queue.state.lock(), pending, timeout);
         if let Poll::Ready(event) = event { event } else { None }
     }
 
     /// Whether the host has ended, and every event has been read.
     pub fn has_ended(&self) -> bool {
-        let unread = self.0.state.lock();
+        if !self.process.is_current() {
+            return true;
+        }
+        let unread = self.queue.state.lock();
         unread.closed && unread.missed == 0 && unread.events.is_empty()
     }
 
     /// The next event, or `None` once the host has ended. It needs no particular runtime.
     pub async fn next_async(&mut self) -> Option<Event> {
         std::future::poll_fn(|context| {
-            let mut unread = self.0.state.lock();
+            if !self.process.is_current() {
+                return Poll::Ready(None);
+            }
+            let mut unread = self.queue.state.lock();
             unread.waker = Some(context.waker().clone());
             unread.next()
         })

@@ -53,7 +53,8 @@ pub struct Source {
 pub struct Swap {
     /// The hash of the file that now serves; none for a built-in backend.
     pub sha256: Option<String>,
-    /// How long the gates were closed in the attempt that succeeded, with the wait for queued work.
+    /// The longest that the swap held any call back, and at least the time for which it had every
+    /// gate closed.
     #[serde(rename = "pause_seconds", serialize_with = "super::seconds")]
     #[cfg_attr(test, schemars(with = "f64"))]
     pub pause: Duration,
@@ -61,6 +62,8 @@ pub struct Swap {
     pub buffers: usize,
     /// Bytes of those that could not be handed over.
     pub bytes_copied: u64,
+    /// Streams that had work in flight, which the swap had to wait for.
+    pub busy_streams: usize,
 }
 
 /// What happened.
@@ -147,6 +150,10 @@ pub enum EventKind {
         path: Option<PathBuf>,
         /// Why.
         error: Error,
+        /// The longest that the swap held any call back. It is zero if no gate was closed.
+        #[serde(rename = "pause_seconds", serialize_with = "super::seconds")]
+        #[cfg_attr(test, schemars(with = "f64"))]
+        pause: Duration,
     },
     /// A generation's code stays mapped after unloading.
     #[non_exhaustive]
@@ -197,7 +204,9 @@ impl EventKind {
 /// As in `cpu 1.0.0 #2 swapped: paused 41.0µs, 3 buffers, 0 bytes copied`.
 impl fmt::Display for Event {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.source.iter().try_for_each(|source| write!(f, "{source} "))?;
+        if let Some(source) = &self.source {
+            write!(f, "{source} ")?;
+        }
         write!(f, "{}: {}", self.kind.name(), self.kind)
     }
 }

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use hotbay_plugin_api::ErrorKind;
 use parking_lot::Mutex;
+use slab::Slab;
 
 use crate::error::{Code, Error};
 
@@ -22,6 +23,10 @@ pub(crate) struct Tally {
     calls: AtomicU64,
     timed: AtomicU64,
     timed_nanoseconds: AtomicU64,
+    /// Waits pass no gate, so any number of threads may count them at once.
+    waits: AtomicU64,
+    /// Its place among its meter's open tallies.
+    index: usize,
 }
 
 /// Adds without a locked instruction, which is right for a single writer.
@@ -34,7 +39,7 @@ fn add(counter: &AtomicU64, amount: u64) -> u64 {
 
 impl Tally {
     /// Counts `call`, and times it now and then. The caller excludes other writers.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn count<T>(&self, call: impl FnOnce() -> T) -> T {
         let start = add(&self.calls, 1).is_multiple_of(TIMED_EVERY).then(Instant::now);
         let result = call();
@@ -44,6 +49,11 @@ impl Tally {
         }
         result
     }
+
+    #[inline]
+    pub(crate) fn count_wait(&self) {
+        self.waits.fetch_add(1, Relaxed);
+    }
 }
 
 #[derive(Default)]
@@ -51,12 +61,14 @@ pub(crate) struct Meter {
     /// Calls made outside any stream.
     other_calls: AtomicU64,
     bytes: AtomicU64,
-    books: Mutex<Books>,
+    bytes_freed: AtomicU64,
+    deferred_frees: AtomicU64,
+    counts: Mutex<Counts>,
 }
 
 #[derive(Default)]
-struct Books {
-    streams: Vec<Arc<Tally>>,
+struct Counts {
+    streams: Slab<Arc<Tally>>,
     /// What dropped streams had counted, and all errors.
     closed: Reading,
 }
@@ -71,11 +83,12 @@ pub(crate) struct Reading {
     pub(crate) faults: u64,
     pub(crate) last_fault: Option<Error>,
     pub(crate) bytes: u64,
+    pub(crate) deferred_frees: u64,
 }
 
 impl Reading {
     fn include(&mut self, tally: &Tally) {
-        self.calls += tally.calls.load(Relaxed);
+        self.calls += tally.calls.load(Relaxed) + tally.waits.load(Relaxed);
         self.timed += tally.timed.load(Relaxed);
         self.timed_total += Duration::from_nanos(tally.timed_nanoseconds.load(Relaxed));
     }
@@ -83,20 +96,16 @@ impl Reading {
 
 impl Meter {
     pub(crate) fn open_tally(&self) -> Arc<Tally> {
-        let tally = Arc::<Tally>::default();
-        self.books.lock().streams.push(tally.clone());
-        tally
+        let mut counts = self.counts.lock();
+        let slot = counts.streams.vacant_entry();
+        let tally = Arc::new(Tally { index: slot.key(), ..Tally::default() });
+        slot.insert(tally).clone()
     }
 
-    pub(crate) fn close_tally(&self, tally: &Arc<Tally>) {
-        let mut books = self.books.lock();
-        books.streams.retain(|other| !Arc::ptr_eq(other, tally));
-        books.closed.include(tally);
-    }
-
-    /// The number of live streams.
-    pub(crate) fn open_tallies(&self) -> usize {
-        self.books.lock().streams.len()
+    pub(crate) fn close_tally(&self, tally: &Tally) {
+        let mut counts = self.counts.lock();
+        counts.streams.remove(tally.index);
+        counts.closed.include(tally);
     }
 
     pub(crate) fn count_call(&self) {
@@ -104,15 +113,15 @@ impl Meter {
     }
 
     /// Counts the calls of another meter here too.
-    pub(crate) fn include_calls(&self, other: &Self) {
-        let (other, closed) = (other.read(), &mut self.books.lock().closed);
+    pub(crate) fn include_calls(&self, other: &Reading) {
+        let closed = &mut self.counts.lock().closed;
         closed.calls += other.calls;
         closed.timed += other.timed;
         closed.timed_total += other.timed_total;
     }
 
     pub(crate) fn count_error(&self, error: &Error) {
-        let closed = &mut self.books.lock().closed;
+        let closed = &mut self.counts.lock().closed;
         let has_room = closed.errors.len() < MOST_CODES || closed.errors.contains_key(error.code());
         let code =
             if has_room { error.code().clone() } else { Code::from_backend("", error.kind()) };
@@ -129,14 +138,25 @@ impl Meter {
 
     pub(crate) fn freed(&self, bytes: u64) {
         self.bytes.fetch_sub(bytes, Relaxed);
+        self.bytes_freed.fetch_add(bytes, Relaxed);
+    }
+
+    /// All bytes that were ever freed.
+    pub(crate) fn bytes_freed(&self) -> u64 {
+        self.bytes_freed.load(Relaxed)
+    }
+
+    pub(crate) fn count_deferred_free(&self) {
+        self.deferred_frees.fetch_add(1, Relaxed);
     }
 
     pub(crate) fn read(&self) -> Reading {
-        let books = self.books.lock();
-        let mut reading = books.closed.clone();
-        books.streams.iter().for_each(|tally| reading.include(tally));
+        let counts = self.counts.lock();
+        let mut reading = counts.closed.clone();
+        counts.streams.iter().for_each(|(_, tally)| reading.include(tally));
         reading.calls += self.other_calls.load(Relaxed);
         reading.bytes = self.bytes.load(Relaxed);
+        reading.deferred_frees = self.deferred_frees.load(Relaxed);
         reading
     }
 }

@@ -23,7 +23,11 @@ const FAMILIES: &[(&str, &str, &str)] = &[
     ("plugin_state", "gauge", "1 for the state that the plugin is in."),
     ("plugin_uptime_seconds", "gauge", "How long the backend has been running, across swaps."),
     ("swaps_total", "counter", "Swaps, by outcome."),
-    ("swap_pause_seconds", "summary", "How long swaps held calls back."),
+    (
+        "swap_pause_seconds",
+        "summary",
+        "The longest that each swap, failed or not, held a call back.",
+    ),
     ("retained_images", "gauge", "Generations whose code stayed mapped."),
     ("backend_metric", "gauge", "The backend's own figures."),
     ("device_health", "gauge", "1 for the health that the device has."),
@@ -84,7 +88,12 @@ impl Samples {
         self.add("plugin_uptime_seconds", &[plugin], status.metrics.uptime.as_secs_f64());
         self.add("swaps_total", &[plugin, ("outcome", "swapped")], status.swaps as f64);
         self.add("swaps_total", &[plugin, ("outcome", "failed")], status.failed_swaps as f64);
-        self.add_summary("swap_pause_seconds", &[plugin], status.pause.as_secs_f64(), status.swaps);
+        self.add_summary(
+            "swap_pause_seconds",
+            &[plugin],
+            status.pause.as_secs_f64(),
+            status.pauses,
+        );
         self.add("retained_images", &[plugin], status.retained as f64);
         for (name, &value) in &status.metrics.backend {
             self.add("backend_metric", &[plugin, ("name", name)], value);

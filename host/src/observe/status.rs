@@ -17,7 +17,8 @@ use crate::state::State;
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Status {
-    /// False only when the process must restart: a device is lost.
+    /// False only when the process must restart: a device is lost, or calls are stuck behind a
+    /// plugin that hangs.
     pub live: bool,
     /// A device that the policy allows works.
     pub ready: bool,
@@ -31,12 +32,29 @@ pub struct Status {
     /// The folders that are searched.
     #[serde(serialize_with = "lossy_paths")]
     pub plugin_dirs: Vec<PathBuf>,
-    /// Every backend, by id.
+    /// Every backend that has a file, or that the program still has a handle on, by id.
     pub plugins: Vec<PluginStatus>,
     /// Every file found, then the built-in backends.
     pub files: Vec<FileStatus>,
     /// Events that subscribers were too slow for.
     pub missed_events: u64,
+}
+
+impl Status {
+    /// All that a forked child can say of its parent's host.
+    pub(crate) fn forked() -> Self {
+        Self {
+            live: false,
+            ready: false,
+            policy: Policy::default(),
+            config_file: None,
+            config_error: None,
+            plugin_dirs: Vec::new(),
+            plugins: Vec::new(),
+            files: Vec::new(),
+            missed_events: 0,
+        }
+    }
 }
 
 fn lossy_paths<S: serde::Serializer>(paths: &[PathBuf], out: S) -> Result<S::Ok, S::Error> {
@@ -97,9 +115,12 @@ pub struct PluginStatus {
     pub swaps: u64,
     /// Swaps that were refused.
     pub failed_swaps: u64,
-    /// The pauses of all swaps together.
+    /// The pauses of all swaps together, including those that failed or were cancelled.
     #[serde(rename = "pause_seconds", serialize_with = "super::seconds")]
     pub pause: Duration,
+    /// The number of those pauses.
+    #[serde(skip)]
+    pub(crate) pauses: u64,
     /// Generations whose code stayed mapped.
     pub retained: u64,
     /// Its figures.
@@ -121,6 +142,7 @@ impl PluginStatus {
             swaps: 0,
             failed_swaps: 0,
             pause: Duration::ZERO,
+            pauses: 0,
             retained: 0,
             metrics: Metrics::default(),
             devices: Vec::new(),
@@ -149,6 +171,8 @@ pub struct DeviceStatus {
     pub timed_total: Duration,
     /// Bytes in the program's buffers.
     pub memory_bytes: u64,
+    /// Buffers that were dropped while queued work still used them, and so were freed later.
+    pub deferred_frees: u64,
     /// Bytes that it has. 0 is unknown.
     pub total_memory: u64,
 }
@@ -165,6 +189,7 @@ impl DeviceStatus {
             timed_calls: reading.timed,
             timed_total: reading.timed_total,
             memory_bytes: reading.bytes,
+            deferred_frees: reading.deferred_frees,
             total_memory,
         }
     }

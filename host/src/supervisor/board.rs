@@ -1,39 +1,41 @@
-//! What the keepers have to show, for selection and status to read without waiting for any.
+//! What the keepers have to show. Selection and status read it without waiting for any keeper.
 
-use std::cmp::Reverse;
 use std::collections::BTreeMap;
-use std::sync::{Arc, Weak};
-use std::time::Instant;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use hotbay_plugin_api::{BackendKind, DeviceKind, Health};
+use hotbay_plugin_api::{BackendKind, Health};
 use parking_lot::{Condvar, Mutex};
 
-use crate::budget::Budget;
+use crate::bay::{Bay, Device};
 use crate::catalog::{Candidate, Catalog, Entry, Refusal};
-use crate::compute::{Accelerator, Bay, Device};
-use crate::error::{Code, Error, Result};
+use crate::compute::Accelerator;
+use crate::error::{Error, Result};
 use crate::observe::{FileStatus, Metrics, PluginStatus, Status};
-use crate::policy::Policy;
+use crate::selection::{Down, Offer};
 use crate::state::State;
+use crate::time_limit::TimeLimit;
+
+/// How often a wait for the first scan looks whether it has been cancelled.
+const CANCEL_POLL: Duration = Duration::from_millis(50);
 
 pub(crate) struct Board {
-    sheet: Mutex<Sheet>,
+    contents: Mutex<Contents>,
     changed: Condvar,
 }
 
-struct Sheet {
+struct Contents {
     catalog: Arc<Catalog>,
     config_error: Option<Error>,
-    posts: BTreeMap<String, Post>,
+    rows: BTreeMap<String, Row>,
     /// The first scan has settled, or the host has ended.
     settled: bool,
 }
 
-/// One keeper's part.
-pub(super) struct Post {
-    /// Weak, so that the keeper can tell when the program holds nothing.
-    bay: Weak<Bay>,
-    /// Without the figures and devices, which are read when asked for.
+/// What the keeper of one id shows.
+pub(super) struct Row {
+    bay: Arc<Bay>,
+    /// Without the figures and the devices, which are read from the bay when they are asked for.
     pub(super) status: PluginStatus,
     /// The devices on offer, best first.
     pub(super) devices: Vec<Arc<Device>>,
@@ -45,10 +47,9 @@ pub(super) struct Post {
     pub(super) settled: bool,
 }
 
-impl Post {
+impl Row {
     pub(super) fn status(&self) -> PluginStatus {
-        let known = self.bay.upgrade().map(|bay| bay.all_devices()).unwrap_or_default();
-        let devices: Vec<_> = known.iter().map(|device| device.status()).collect();
+        let devices: Vec<_> = self.bay.all_devices().iter().map(|device| device.status()).collect();
         let uptime = self.running_since.map(|since| since.elapsed()).unwrap_or_default();
         PluginStatus {
             health: devices.iter().map(|device| device.health).max().unwrap_or_default(),
@@ -57,76 +58,28 @@ impl Post {
             ..self.status.clone()
         }
     }
-}
 
-/// Why the policy or its health keeps a device from being selected.
-fn objection(accelerator: &Accelerator, policy: Policy) -> Option<String> {
-    let health = accelerator.health();
-    match policy {
-        Policy::RequireGpu if accelerator.kind() != DeviceKind::Gpu => {
-            Some("the policy requires a GPU".to_owned())
-        }
-        _ if health.status >= Health::Unhealthy => {
-            Some(format!("it is {}: {}", health.status, health.reason))
-        }
-        _ => None,
+    fn is_live(&self) -> bool {
+        let is_lost = |device: &Arc<Device>| device.health().status == Health::Critical;
+        !self.bay.is_stalled() && !self.bay.all_devices().iter().any(is_lost)
     }
 }
 
-impl Sheet {
-    fn policy(&self) -> Policy {
-        self.catalog.settings.policy
-    }
-
-    /// Every device on offer, best first.
-    fn accelerators(&self) -> Vec<Accelerator> {
-        let mut all = Vec::new();
-        for post in self.posts.values() {
-            let Some(bay) = post.bay.upgrade() else { continue };
-            all.extend(
-                post.devices.iter().map(|device| Accelerator::new(bay.clone(), device.clone())),
-            );
-        }
-        all.retain(|accelerator| {
-            self.policy() != Policy::CpuOnly || accelerator.kind() == DeviceKind::Cpu
+impl Contents {
+    fn offer(&self) -> Offer {
+        let devices = self.rows.values().flat_map(|row| {
+            row.devices.iter().map(|device| Accelerator::new(row.bay.clone(), device.clone()))
         });
-        all.sort_by_cached_key(|accelerator| {
-            let facts = accelerator.facts();
-            // An NPU comes after the CPU, since it may offer very little.
-            let kind = [DeviceKind::Gpu, DeviceKind::Cpu, DeviceKind::Npu]
-                .iter()
-                .position(|&kind| kind == facts.kind);
-            (kind.unwrap_or(usize::MAX), Reverse(facts.priority), !facts.dedicated)
-        });
-        all
-    }
-
-    fn selectable(&self) -> Vec<Accelerator> {
-        let mut all = self.accelerators();
-        all.retain(|accelerator| objection(accelerator, self.policy()).is_none());
-        all
-    }
-
-    /// A backend that is down because of its config. Nothing may quietly stand in for it.
-    fn misconfigured(&self) -> Option<&Error> {
-        let down = self.posts.values().filter(|post| post.status.serving.is_none());
-        down.filter_map(|post| post.status.error.as_ref())
-            .find(|error| *error.code() == Code::BAD_CONFIG)
-    }
-
-    /// The errors of backends that are down, those that are not for the CPU first.
-    fn failures(&self) -> Vec<(bool, &Error)> {
         let is_for_cpu = |id| {
-            let mut plugins =
-                self.catalog.entries_of(id).into_iter().filter_map(|entry| entry.plugin.as_ref());
+            let entries = self.catalog.entries_of(id).into_iter();
+            let mut plugins = entries.filter_map(|entry| entry.plugin.as_ref());
             plugins.any(|plugin| plugin.manifest.capabilities.kinds.contains(&BackendKind::CPU))
         };
-        let down = self.posts.iter().filter(|(_, post)| post.status.serving.is_none());
-        let mut failures: Vec<_> = down
-            .filter_map(|(id, post)| Some((is_for_cpu(id), post.status.error.as_ref()?)))
-            .collect();
-        failures.sort_by_key(|(is_for_cpu, _)| *is_for_cpu);
-        failures
+        let down = self.rows.iter().filter_map(|(id, Row { status, .. })| {
+            let error = status.error.clone().filter(|_| status.serving.is_none())?;
+            Some(Down { plugin: id.clone(), is_for_cpu: is_for_cpu(id), error })
+        });
+        Offer::new(self.catalog.settings.policy, devices.collect(), down.collect())
     }
 
     fn file_status(&self, entry: &Entry) -> FileStatus {
@@ -134,8 +87,8 @@ impl Sheet {
             Err(Refusal::Disabled) => (State::Disabled, None),
             Err(_) => (State::Rejected, entry.error()),
             Ok(candidate) => {
-                let post = self.posts.get(&candidate.plugin.manifest.id);
-                let fates = post.map_or(&[][..], |post| &post.fates);
+                let row = self.rows.get(&candidate.plugin.manifest.id);
+                let fates = row.map_or(&[][..], |row| &row.fates);
                 let is_it = |other: &Candidate| {
                     other.has_code_of(candidate) && other.plugin.path() == candidate.plugin.path()
                 };
@@ -157,48 +110,31 @@ impl Sheet {
         }
     }
 
-    fn is_ready(&self) -> bool {
-        self.misconfigured().is_none() && !self.selectable().is_empty()
-    }
-
     fn is_live(&self) -> bool {
-        let mut devices = self
-            .posts
-            .values()
-            .filter_map(|post| post.bay.upgrade())
-            .flat_map(|bay| bay.all_devices());
-        devices.all(|device| device.health().status != Health::Critical)
+        self.rows.values().all(Row::is_live)
     }
-}
-
-/// The devices on offer at one moment.
-pub(crate) struct Offer {
-    /// Best first, each with what keeps it from being selected.
-    pub(crate) devices: Vec<(Accelerator, Option<String>)>,
-    pub(crate) misconfigured: Option<Error>,
-    /// Why other backends offer nothing, the likeliest to have a GPU first.
-    pub(crate) failures: Vec<Error>,
 }
 
 impl Board {
     pub(super) fn new(catalog: Arc<Catalog>) -> Self {
-        let sheet = Sheet { catalog, config_error: None, posts: BTreeMap::new(), settled: false };
-        Self { sheet: Mutex::new(sheet), changed: Condvar::new() }
+        let contents =
+            Contents { catalog, config_error: None, rows: BTreeMap::new(), settled: false };
+        Self { contents: Mutex::new(contents), changed: Condvar::new() }
     }
 
-    fn change<R>(&self, change: impl FnOnce(&mut Sheet) -> R) -> R {
-        let result = change(&mut self.sheet.lock());
+    fn change<R>(&self, change: impl FnOnce(&mut Contents) -> R) -> R {
+        let result = change(&mut self.contents.lock());
         self.changed.notify_all();
         result
     }
 
     pub(super) fn set_catalog(&self, catalog: Arc<Catalog>, config_error: Option<Error>) {
-        self.change(|sheet| (sheet.catalog, sheet.config_error) = (catalog, config_error));
+        self.change(|all| (all.catalog, all.config_error) = (catalog, config_error));
     }
 
-    pub(super) fn add_post(&self, id: &str, bay: &Arc<Bay>) {
-        let post = Post {
-            bay: Arc::downgrade(bay),
+    pub(super) fn add_row(&self, id: &str, bay: &Arc<Bay>) {
+        let row = Row {
+            bay: bay.clone(),
             status: PluginStatus::new(id),
             devices: Vec::new(),
             running_since: None,
@@ -206,104 +142,71 @@ impl Board {
             fates: Vec::new(),
             settled: false,
         };
-        self.change(|sheet| sheet.posts.insert(id.to_owned(), post));
+        self.change(|all| all.rows.insert(id.to_owned(), row));
     }
 
-    pub(super) fn remove_post(&self, id: &str) {
-        self.change(|sheet| sheet.posts.remove(id));
+    pub(super) fn remove_row(&self, id: &str) {
+        self.change(|all| all.rows.remove(id));
     }
 
-    pub(super) fn post<R>(&self, id: &str, change: impl FnOnce(&mut Post) -> R) -> R {
-        self.change(|sheet| change(sheet.posts.get_mut(id).expect("a keeper has a post")))
+    pub(super) fn row<R>(&self, id: &str, change: impl FnOnce(&mut Row) -> R) -> R {
+        self.change(|all| change(all.rows.get_mut(id).expect("a keeper has a row")))
     }
 
     pub(super) fn keepers_have_settled(&self) -> bool {
-        self.sheet.lock().posts.values().all(|post| post.settled)
+        self.contents.lock().rows.values().all(|row| row.settled)
     }
 
     pub(super) fn is_settled(&self) -> bool {
-        self.sheet.lock().settled
+        self.contents.lock().settled
     }
 
     pub(super) fn settle(&self) {
-        self.change(|sheet| sheet.settled = true);
+        self.change(|all| all.settled = true);
     }
 
     pub(super) fn close(&self) {
-        self.change(|sheet| (sheet.settled, sheet.posts) = (true, BTreeMap::new()));
+        self.change(|all| (all.settled, all.rows) = (true, BTreeMap::new()));
     }
 
-    pub(super) fn selectable(&self) -> Vec<Accelerator> {
-        self.sheet.lock().selectable()
-    }
-
-    /// The device used in place of a preferred GPU, and why.
-    pub(super) fn fallback(&self) -> Option<(String, String)> {
-        let sheet = self.sheet.lock();
-        let best =
-            sheet.selectable().into_iter().next().filter(|best| best.kind() != DeviceKind::Gpu)?;
-        if sheet.policy() != Policy::PreferGpu || sheet.misconfigured().is_some() {
-            return None;
-        }
-        let gpus = sheet.accelerators().into_iter().filter(|gpu| gpu.kind() == DeviceKind::Gpu);
-        let sick = gpus
-            .filter_map(|gpu| Some(format!("{}: {}", gpu.id(), objection(&gpu, sheet.policy())?)));
-        let down = sheet.failures().into_iter().filter(|(is_for_cpu, _)| !is_for_cpu);
-        let reasons: Vec<_> =
-            sick.chain(down.map(|(_, error)| format!("{error} [{}]", error.code()))).collect();
-        Some((
-            best.id(),
-            if reasons.is_empty() {
-                "no backend offers a GPU".to_owned()
-            } else {
-                reasons.join("; ")
-            },
-        ))
+    /// What is on offer now, even if backends are still starting.
+    pub(crate) fn offer(&self) -> Offer {
+        self.contents.lock().offer()
     }
 
     /// Waits until the first scan has settled, or sooner until some device is `enough`.
-    pub(crate) fn offer(
+    pub(crate) fn settled_offer(
         &self,
-        budget: &Budget,
+        limit: &TimeLimit,
         enough: impl Fn(&Accelerator) -> bool,
     ) -> Result<Offer> {
-        let since = Instant::now();
-        let mut sheet = self.sheet.lock();
-        while !sheet.settled && !sheet.accelerators().iter().any(&enough) {
-            budget.check(since, "waiting for the backends to start")?;
-            self.changed.wait_for(&mut sheet, std::time::Duration::from_millis(50));
+        let mut contents = self.contents.lock();
+        loop {
+            let offer = contents.offer();
+            if contents.settled || offer.all().any(&enough) {
+                return Ok(offer);
+            }
+            limit.check_cancels("waiting for the backends to start")?;
+            self.changed.wait_for(&mut contents, CANCEL_POLL);
         }
-        let judged = |accelerator| {
-            let objection = objection(&accelerator, sheet.policy());
-            (accelerator, objection)
-        };
-        Ok(Offer {
-            devices: sheet.accelerators().into_iter().map(judged).collect(),
-            misconfigured: sheet.misconfigured().cloned(),
-            failures: sheet.failures().into_iter().map(|(_, error)| error.clone()).collect(),
-        })
-    }
-
-    pub(crate) fn is_ready(&self) -> bool {
-        self.sheet.lock().is_ready()
     }
 
     pub(crate) fn is_live(&self) -> bool {
-        self.sheet.lock().is_live()
+        self.contents.lock().is_live()
     }
 
     pub(crate) fn status(&self, missed_events: u64) -> Status {
-        let sheet = self.sheet.lock();
-        let settings = &sheet.catalog.settings;
+        let all = self.contents.lock();
+        let settings = &all.catalog.settings;
         Status {
-            live: sheet.is_live(),
-            ready: sheet.is_ready(),
+            live: all.is_live(),
+            ready: all.offer().is_ready(),
             policy: settings.policy,
             config_file: settings.file.clone(),
-            config_error: sheet.config_error.clone(),
+            config_error: all.config_error.clone(),
             plugin_dirs: settings.plugin_dirs(),
-            plugins: sheet.posts.values().map(Post::status).collect(),
-            files: sheet.catalog.entries.iter().map(|entry| sheet.file_status(entry)).collect(),
+            plugins: all.rows.values().map(Row::status).collect(),
+            files: all.catalog.entries.iter().map(|entry| all.file_status(entry)).collect(),
             missed_events,
         }
     }

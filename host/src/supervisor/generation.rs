@@ -1,39 +1,38 @@
 //! One loaded build with one config, and the work of each step on it.
 
+use std::collections::BTreeMap;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use hotbay_plugin_api::ErrorKind;
-
-use super::{Message, Shared};
-use crate::backend::{Image, Instance, ListedDevice, Probe, Staged};
-use crate::budget::Budget;
+use super::shared::{Message, Shared};
+use crate::backend::{CallGuard, Ending, Image, Instance, ListedDevice, Probe, Staged};
 use crate::catalog::{Candidate, Origin};
 use crate::compute::check_known_answers;
 use crate::config::Settings;
 use crate::error::{Code, Error, Result};
 use crate::observe::{EventKind, Source};
 use crate::state::{State, Step};
+use crate::time_limit::TimeLimit;
 
-/// How long unloading waits for a call that was given up on.
-const LAST_CALL: Duration = Duration::from_millis(200);
+const STILL_CALLED: &str = "a call into it has not returned";
 
 pub(super) struct Generation {
     shared: Arc<Shared>,
     pub(super) source: Source,
     pub(super) candidate: Arc<Candidate>,
     pub(super) state: State,
-    /// Its state is the plugin's on the board: no other generation serves.
-    pub(super) is_shown: bool,
+    /// The board shows its state as the plugin's, because no other generation serves.
+    is_shown: bool,
     instance: Option<Arc<Instance>>,
-    pub(super) staged: Option<Arc<Staged>>,
-    /// A child process has checked the known answers on every device.
-    probed: bool,
+    staged: Option<Arc<Staged>>,
+    /// Its trial has checked the known answers on every device.
+    passed_trial: bool,
     /// Its file was replaced between the scan and the copy. The next scan will tell by what.
     pub(super) is_stale: bool,
 }
 
-fn no_probe() -> Error {
+fn no_trial() -> Error {
     let message =
         "files are loaded with no trial in a child process, so a bad one can crash this program";
     let help = "call `hotbay::probe_hook()` first in `main`, or set `Builder::probe_command`";
@@ -77,7 +76,7 @@ impl Generation {
             is_shown,
             instance: None,
             staged: None,
-            probed: false,
+            passed_trial: false,
             is_stale: false,
         }
     }
@@ -86,13 +85,31 @@ impl Generation {
         self.shared.bus.emit(Some(&self.source), kind);
     }
 
+    pub(super) fn shown(self) -> Self {
+        Self { is_shown: true, ..self }
+    }
+
+    pub(super) fn hidden(self) -> Self {
+        Self { is_shown: false, ..self }
+    }
+
+    /// Puts the backend's own figures on the board.
+    pub(super) fn show_metrics(&self, metrics: BTreeMap<String, f64>) {
+        self.shared.board.row(&self.source.plugin, |row| row.backend_metrics = metrics);
+    }
+
+    pub(super) fn emit_metrics(&self) {
+        let metrics = self.shared.board.row(&self.source.plugin, |row| row.status().metrics);
+        self.emit(EventKind::Metrics { metrics });
+    }
+
     fn enter(&mut self, to: State, reason: &str) {
         let from = std::mem::replace(&mut self.state, to);
         if self.is_shown {
-            self.shared.board.post(&self.source.plugin, |post| {
-                (post.status.state, post.status.generation) = (to, self.source.generation);
-                post.fates.retain(|(other, ..)| !Arc::ptr_eq(other, &self.candidate));
-                post.fates.insert(0, (self.candidate.clone(), to, None));
+            self.shared.board.row(&self.source.plugin, |row| {
+                (row.status.state, row.status.generation) = (to, self.source.generation);
+                row.fates.retain(|(other, ..)| !Arc::ptr_eq(other, &self.candidate));
+                row.fates.insert(0, (self.candidate.clone(), to, None));
             });
         }
         self.emit(EventKind::State { from, to, reason: reason.to_owned() });
@@ -114,15 +131,38 @@ impl Generation {
         outcome
     }
 
-    pub(super) fn instance(&self) -> Arc<Instance> {
-        self.instance.clone().expect("the table allows this step only once it is loaded")
+    pub(super) fn instance(&self) -> &Arc<Instance> {
+        self.instance.as_ref().expect("the table allows this step only once it is loaded")
+    }
+
+    pub(super) fn guard(&self) -> CallGuard {
+        self.instance().guard()
+    }
+
+    pub(super) fn private_copy(&self) -> Option<&Path> {
+        self.staged.as_ref().map(|staged| staged.path())
+    }
+
+    /// Whether no call outside a stream is in progress.
+    pub(super) fn is_quiet(&self) -> bool {
+        self.instance.as_ref().is_none_or(|instance| instance.is_quiet())
+    }
+
+    pub(super) fn check_quiet(&self) -> Result<()> {
+        let help = "tell the backend's author that it hangs";
+        if self.is_quiet() { Ok(()) } else { Err(Error::new(Code::TIMEOUT, STILL_CALLED, help)) }
+    }
+
+    /// Gives the calls in progress up to `limit` to return.
+    pub(super) fn wait_until_quiet(&self, limit: Duration) {
+        let _ = TimeLimit::new(limit).poll("", || self.is_quiet());
     }
 
     pub(super) fn load(
         &mut self,
         reason: &str,
         settings: &Settings,
-        budget: &Budget,
+        limit: &TimeLimit,
     ) -> Result<()> {
         self.step(Step::Load, reason, |this| {
             let (shared, plugin) = (&this.shared, this.candidate.plugin.clone());
@@ -134,17 +174,17 @@ impl Generation {
                     return Err(Error::new(Code::UNREADABLE, message, "let the copy finish"));
                 };
                 if let Some(command) = &shared.options.probe {
-                    this.probed =
-                        command.probe(&staged, &this.candidate, settings, budget)? == Probe::Passed;
+                    this.passed_trial =
+                        command.probe(&staged, &this.candidate, settings, limit)? == Probe::Passed;
                 } else {
                     shared
                         .untried
-                        .call_once(|| this.emit(EventKind::Warning { error: no_probe() }));
+                        .call_once(|| this.emit(EventKind::Warning { error: no_trial() }));
                 }
                 this.staged = Some(Arc::new(staged));
             }
             let staged = this.staged.clone();
-            let instance = budget.run("loading", move |_| {
+            let instance = limit.run("loading", move |_| {
                 let id = &plugin.manifest.id;
                 Instance::create(match (&plugin.origin, staged) {
                     (Origin::BuiltIn(query), _) => Image::built_in(id, *query)?,
@@ -160,33 +200,41 @@ impl Generation {
         })
     }
 
-    pub(super) fn initialize(&mut self, budget: &Budget) -> Result<()> {
+    pub(super) fn initialize(&mut self, limit: &TimeLimit) -> Result<()> {
         self.step(Step::Initialize, "", |this| {
-            let (instance, candidate) = (this.instance(), this.candidate.clone());
-            let warnings = budget
-                .run("initializing", move |flag| instance.initialize(&candidate.config, flag))?;
-            warnings.into_iter().for_each(|error| this.emit(EventKind::Warning { error }));
+            let (instance, candidate) = (this.guard(), this.candidate.clone());
+            let warnings = limit.run("initializing", move |watch| {
+                instance.initialize(&candidate.config, watch.flag())
+            })?;
+            for error in warnings {
+                this.emit(EventKind::Warning { error });
+            }
             Ok(())
         })
     }
 
     /// The work of the first start. Returns the devices that are fit to serve.
     ///
-    /// Checking a GPU makes a context, so a device that the probe has checked is checked again
+    /// Checking a GPU makes a context, so a device that the trial has checked is checked again
     /// only if its stable id is among those `in_use`.
     pub(super) fn start_and_check(
         &self,
         in_use: Vec<String>,
-        budget: &Budget,
+        limit: &TimeLimit,
     ) -> Result<Vec<ListedDevice>> {
-        let (instance, candidate, probed) = (self.instance(), self.candidate.clone(), self.probed);
-        let (fit, mut sick, metrics) = budget.run("starting", move |flag| {
-            instance.start(flag)?;
+        let (instance, candidate, passed_trial) =
+            (self.guard(), self.candidate.clone(), self.passed_trial);
+        let (fit, mut sick, metrics) = limit.run("starting", move |watch| {
+            instance.start(watch.flag())?;
             let (mut fit, mut sick) = (Vec::new(), Vec::new());
             for device in usable_devices(&instance, &candidate)? {
                 let is_needed = in_use.contains(&device.facts.stable_id);
-                let checked = (is_needed || !probed).then(|| {
-                    check_known_answers(&candidate.plugin.manifest.id, &instance, device.clone())
+                let checked = (is_needed || !passed_trial).then(|| {
+                    check_known_answers(
+                        &candidate.plugin.manifest.id,
+                        instance.instance(),
+                        device.clone(),
+                    )
                 });
                 match checked {
                     Some(Err(error)) if is_needed || *error.code() == Code::WRONG_ANSWER => {
@@ -203,43 +251,36 @@ impl Generation {
         if fit.is_empty() {
             return Err(sick.remove(0));
         }
-        sick.into_iter().for_each(|error| self.emit(EventKind::Warning { error }));
+        for error in sick {
+            self.emit(EventKind::Warning { error });
+        }
         if let (true, Ok(metrics)) = (self.is_shown, metrics) {
-            self.shared.board.post(&self.source.plugin, |post| post.backend_metrics = metrics);
+            self.show_metrics(metrics);
         }
         Ok(fit)
     }
 
-    /// Destroys and unmaps it. Nothing that a program holds may live on it.
+    /// Destroys and unmaps it. Nothing that a program holds may live on it. If a call is still in
+    /// progress, the code is retained until that call returns.
     pub(super) fn unload(mut self, reason: &str, limit: Duration) {
         let _ = self.step(Step::Unload, reason, |this| {
             this.staged = None;
             let Some(instance) = this.instance.take() else { return Ok(()) };
-            let _ = Budget::new(LAST_CALL).poll("", || Arc::strong_count(&instance) == 1);
-            let ending = match Arc::try_unwrap(instance) {
-                Ok(instance) => Budget::new(limit).run("unloading", |_| Ok(instance.unload())),
-                Err(_) => Err(Error::new(Code::TIMEOUT, "a call into it has not returned", "")),
-            };
-            let (retained, failure) = ending.map_or_else(
-                |error| (Some(error.to_string()), None),
-                |ending| (ending.retained, ending.error),
-            );
-            if retained.is_some() {
-                this.shared.board.post(&this.source.plugin, |post| post.status.retained += 1);
+            let retained = |reason: String| Ending { error: None, retained: Some(reason) };
+            let ending =
+                match TimeLimit::new(limit).run("unloading", move |_| Ok(instance.unload())) {
+                    Ok(Some(ending)) => ending,
+                    Ok(None) => retained(STILL_CALLED.to_owned()),
+                    Err(error) => retained(error.to_string()),
+                };
+            if let Some(error) = ending.error {
+                this.emit(EventKind::Error { error });
             }
-            failure.into_iter().for_each(|error| this.emit(EventKind::Error { error }));
-            retained.into_iter().for_each(|reason| this.emit(EventKind::Retained { reason }));
+            if let Some(reason) = ending.retained {
+                this.shared.board.row(&this.source.plugin, |row| row.status.retained += 1);
+                this.emit(EventKind::Retained { reason });
+            }
             Ok(())
         });
     }
-}
-
-/// Whether trying the same file and config again could end differently.
-pub(super) fn is_worth_retrying(error: &Error) -> bool {
-    let is_the_files_fault = [Code::PROBE_CRASHED, Code::WRONG_ANSWER].contains(error.code());
-    !is_the_files_fault
-        && matches!(
-            error.kind(),
-            ErrorKind::Unavailable | ErrorKind::OutOfMemory | ErrorKind::Fault
-        )
 }

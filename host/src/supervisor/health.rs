@@ -6,9 +6,10 @@ use std::sync::Arc;
 use hotbay_plugin_api::{DeviceFacts, ErrorKind, Health, HealthReport};
 
 use crate::backend::ListedDevice;
-use crate::budget::Cancel;
-use crate::compute::{Device, Serving, check_known_answers, spot_check};
+use crate::bay::{Bay, Device, ServingGuard};
+use crate::compute::{check_known_answers, spot_check};
 use crate::error::Error;
+use crate::time_limit::Cancel;
 
 /// A device is unhealthy when, between two checks, at least this many calls were the backend's
 /// faults, and at least one call in this many. Fewer make it degraded.
@@ -16,7 +17,7 @@ const UNHEALTHY_FAULTS: u64 = 3;
 const UNHEALTHY_ONE_IN: u64 = 4;
 
 /// What one round of checks found.
-pub(super) struct Checkup {
+pub(super) struct Findings {
     pub(super) generation: u64,
     pub(super) reports: Vec<(Arc<Device>, HealthReport)>,
     pub(super) metrics: Option<BTreeMap<String, f64>>,
@@ -24,34 +25,40 @@ pub(super) struct Checkup {
 
 /// Asks the backend about each device, raises `answered`, and then checks known answers on those
 /// that are in use or in trouble. Others are left alone, since a check makes a context on a GPU.
-pub(super) fn check(serving: &Serving, generation: u64, answered: &Cancel) -> Checkup {
-    let (instance, devices) = (&serving.instance, serving.devices());
-    let ask =
-        |&(_, handle): &(_, _)| instance.health(handle).unwrap_or_else(|error| report_of(&error));
+pub(super) fn check(
+    bay: &Arc<Bay>,
+    serving: ServingGuard,
+    generation: u64,
+    answered: &Cancel,
+) -> Findings {
+    bay.sweep();
+    let devices = serving.listed();
+    let ask = |&(_, handle): &(_, _)| serving.health(handle).unwrap_or_else(|it| report_of(&it));
     let own: Vec<_> = devices.iter().map(ask).collect();
-    let metrics = instance.metrics().inspect_err(|error| {
+    let metrics = serving.metrics().inspect_err(|error| {
         if error.kind() != ErrorKind::Unsupported {
             tracing::warn!("no metrics: {error}");
         }
     });
-    let metrics = metrics.ok();
     answered.raise();
-    let reports = devices.into_iter().zip(own).map(|((device, handle), own)| {
+    let reports = devices.into_iter().zip(own).filter_map(|((device, handle), own)| {
         let is_suspect = device.health().status > Health::Healthy;
         let is_due = is_suspect || device.is_in_use();
         if !is_due || own.status >= Health::Unhealthy || device.health().status == Health::Critical
         {
-            return (device, own);
+            return Some((device, own));
         }
+        // If the generation has been replaced or stopped meanwhile, there is nothing to report.
+        let _permit = bay.permit_own_check().ok().filter(|it| it.serving.is_same_as(&serving))?;
         let listed = ListedDevice { handle, facts: DeviceFacts::clone(&device.facts()) };
-        let examine = if is_suspect { check_known_answers } else { spot_check };
-        match examine(device.plugin(), instance, listed) {
+        let check = if is_suspect { check_known_answers } else { spot_check };
+        Some(match check(device.plugin(), serving.instance(), listed) {
             // A device that the program has filled is not ill.
             Err(error) if error.kind() != ErrorKind::OutOfMemory => (device, report_of(&error)),
             _ => (device, own),
-        }
+        })
     });
-    Checkup { generation, reports: reports.collect(), metrics }
+    Findings { generation, reports: reports.collect(), metrics: metrics.ok() }
 }
 
 fn report_of(error: &Error) -> HealthReport {
@@ -64,14 +71,14 @@ fn report_of(error: &Error) -> HealthReport {
 }
 
 /// One device's counts at the last check, and its health as last announced.
-pub(super) struct Chart {
+pub(super) struct Record {
     pub(super) device: Arc<Device>,
     pub(super) announced: Health,
     calls: u64,
     faults: u64,
 }
 
-impl Chart {
+impl Record {
     pub(super) fn new(device: Arc<Device>) -> Self {
         Self { device, announced: Health::Unknown, calls: 0, faults: 0 }
     }

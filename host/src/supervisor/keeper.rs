@@ -1,66 +1,78 @@
-//! The thread that looks after one backend id: its generations, its requests and its health.
+//! A *keeper* is the thread that looks after one backend id. It carries out the
+//! [plan](super::plan), serves the program's requests, and shows the outcome on the board.
 
-mod checks;
 mod reconcile;
 mod steps;
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, mpsc};
-use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use super::generation::Generation;
-use super::health::Checkup;
-use super::{Message, Shared};
-use crate::budget::{Budget, Cancel, spawn};
+use super::failures::Failures;
+use super::generation::{Generation, usable_devices};
+use super::health::Findings;
+use super::monitor::Monitor;
+use super::plan::{Current, Mode, Situation};
+use super::retirement::Retirement;
+use super::shared::{Message, Shared};
+use crate::bay::Bay;
 use crate::catalog::{Candidate, Catalog, Sibling};
-use crate::compute::Bay;
 use crate::config::Settings;
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::observe::{Build, Swap};
 use crate::state::{State, Step};
+use crate::sync::{JoinHandle, spawn};
 use crate::task::Reply;
-use checks::Checks;
-use reconcile::Failure;
+use crate::time_limit::{Cancel, TimeLimit};
 
-/// How often a backend that is no longer wanted looks whether the program has let go of it.
-const ORPHAN_POLL: Duration = Duration::from_millis(50);
+/// How often a keeper looks whether the program has let go of a backend that is no longer wanted,
+/// or whether the last call into a generation that has been replaced has returned.
+const POLL: Duration = Duration::from_millis(50);
 
 pub(super) enum Order {
+    /// Run what this catalog asks for.
     Want(Arc<Catalog>),
+    /// Take one step of the lifecycle.
     Step(Step, Reply<State>),
+    /// Give the best file of this catalog a new generation.
     Reload(Arc<Catalog>, Reply<Swap>),
-    /// Retry now, list the devices again, and check their health.
+    /// Retry failed candidates now, list the devices again, and check their health.
     Refresh(Reply<()>),
-    Checked(Checkup),
-    /// A device was lost.
+    /// Take the findings of a health check.
+    Checked(Findings),
+    /// Announce that a device was lost.
     Wake,
+    /// Stop the backend, and end.
     Shutdown,
 }
 
 pub(super) struct Keeper {
     id: String,
     shared: Arc<Shared>,
-    orders: mpsc::Sender<Order>,
     bay: Arc<Bay>,
     catalog: Arc<Catalog>,
     current: Option<Generation>,
+    /// The number of generations so far.
     generations: u64,
     /// The program drives the steps itself, until it has the backend running again.
     is_held: bool,
-    /// Nothing asks for it any more. It serves only the handles that exist.
-    is_orphan: bool,
-    /// The state to show while there is no generation.
-    idle_state: State,
+    failures: Failures,
+    standing: Standing,
+    monitor: Monitor,
+    retirement: Retirement,
+    /// The libraries beside the plugin as last seen, by name. Once loaded, they stay.
+    siblings: BTreeMap<String, Sibling>,
+}
+
+/// What the latest plan, or step, leaves to be shown.
+struct Standing {
     wanted: Option<Build>,
     /// Why what is wanted is not what runs.
     error: Option<Error>,
-    failures: Vec<Failure>,
-    /// Libraries beside the plugin as last seen, by name. Once loaded, they stay.
-    siblings: BTreeMap<String, Sibling>,
-    checks: Checks,
-    /// Cancels the request being served.
-    request: Option<Cancel>,
+    /// Nothing asks for the backend any more. It serves only the handles that exist.
+    is_unwanted: bool,
+    /// The state to show while there is no generation.
+    idle_state: State,
 }
 
 impl Keeper {
@@ -70,96 +82,167 @@ impl Keeper {
         catalog: &Arc<Catalog>,
     ) -> Result<(mpsc::Sender<Order>, JoinHandle<()>)> {
         let (orders, inbox) = mpsc::channel();
-        let alarm = orders.clone();
+        let (alarm, findings) = (orders.clone(), orders.clone());
+        let bay = Bay::new(id, move || drop(alarm.send(Order::Wake)));
+        let monitor = Monitor::new(bay.clone(), move |it| drop(findings.send(Order::Checked(it))));
+        shared.board.add_row(id, &bay);
         let keeper = Self {
             id: id.to_owned(),
             shared: shared.clone(),
-            orders: orders.clone(),
-            bay: Bay::new(id, move || drop(alarm.send(Order::Wake))),
+            bay,
             catalog: catalog.clone(),
             current: None,
             generations: 0,
             is_held: !shared.options.auto_start,
-            is_orphan: false,
-            idle_state: State::Discovered,
-            wanted: None,
-            error: None,
-            failures: Vec::new(),
+            failures: Failures::default(),
+            standing: Standing {
+                wanted: None,
+                error: None,
+                is_unwanted: false,
+                idle_state: State::Discovered,
+            },
+            monitor,
+            retirement: Retirement::default(),
             siblings: BTreeMap::new(),
-            checks: Checks::new(),
-            request: None,
         };
-        shared.board.add_post(id, &keeper.bay);
         let thread = spawn("hotbay-keeper", move || keeper.run(&inbox));
-        Ok((orders, thread.inspect_err(|_| shared.board.remove_post(id))?))
+        Ok((orders, thread.inspect_err(|_| shared.board.remove_row(id))?))
     }
 
     fn run(mut self, inbox: &mpsc::Receiver<Order>) {
-        let _ = self.reconcile(false);
-        self.shared.board.post(&self.id, |post| post.settled = true);
+        self.follow();
+        self.shared.board.row(&self.id, |row| row.settled = true);
         loop {
             self.shared.send(Message::Changed);
-            let wait = self
-                .next_duty()
-                .map_or(Duration::MAX, |due| due.saturating_duration_since(Instant::now()));
+            let is_gone = self.is_gone();
+            if is_gone {
+                self.shared.send(Message::Gone(self.id.clone(), self.catalog.clone()));
+            }
+            let due = self.next_duty().filter(|_| !is_gone);
+            let wait =
+                due.map_or(Duration::MAX, |due| due.saturating_duration_since(Instant::now()));
             match inbox.recv_timeout(wait) {
                 Ok(Order::Shutdown) => break,
                 Ok(order) => self.obey(order),
                 Err(_) => {}
             }
-            self.request = None;
             if self.next_retry().is_some_and(|due| due <= Instant::now()) {
-                let _ = self.reconcile(false);
+                self.follow();
             }
-            if self.is_orphan && self.current.is_some() && Arc::strong_count(&self.bay) == 1 {
+            if self.standing.is_unwanted && self.current.is_some() && !self.bay.is_in_use() {
                 self.wind_up("nothing asks for it");
             }
-            self.do_checks();
+            self.retirement.tend();
+            let running = self.current.as_ref().filter(|_| self.bay.is_running());
+            self.monitor.tend(running, &self.catalog.settings);
         }
-        self.wind_up("the host is shutting down");
+        self.shut_down();
+    }
+
+    /// Whether the id has no file, no generation and no handle left.
+    fn is_gone(&self) -> bool {
+        self.has_no_file()
+            && self.current.is_none()
+            && self.retirement.is_empty()
+            && !self.bay.is_in_use()
+    }
+
+    fn has_no_file(&self) -> bool {
+        self.catalog.entries_of(&self.id).is_empty()
     }
 
     fn next_duty(&self) -> Option<Instant> {
-        let orphan =
-            (self.is_orphan && self.current.is_some()).then(|| Instant::now() + ORPHAN_POLL);
-        [orphan, self.next_retry(), self.next_check()].into_iter().flatten().min()
+        let waits_for_handles = match self.current {
+            Some(_) => self.standing.is_unwanted,
+            None => self.has_no_file(),
+        };
+        let poll =
+            (waits_for_handles || !self.retirement.is_empty()).then(|| Instant::now() + POLL);
+        let checks = self.running().map(|_| self.monitor.next_duty(self.settings()));
+        [poll, self.next_retry(), checks].into_iter().flatten().min()
+    }
+
+    fn next_retry(&self) -> Option<Instant> {
+        self.failures.next_retry().filter(|_| !self.is_held && !self.shared.shutdown.is_raised())
     }
 
     fn obey(&mut self, order: Order) {
         match order {
             Order::Want(catalog) => {
                 self.catalog = catalog;
-                let _ = self.reconcile(false);
+                self.follow();
             }
-            Order::Step(step, reply) => {
-                self.request = Some(reply.cancel().clone());
-                reply.send(self.take_step(step));
+            Order::Step(step, reply) if reply.begin() => {
+                reply.send(self.take_step(step, reply.cancel()));
             }
             Order::Reload(catalog, reply) => {
                 self.catalog = catalog;
-                self.request = Some(reply.cancel().clone());
-                reply.send(self.reload());
+                if reply.begin() {
+                    reply.send(self.reload(reply.cancel()));
+                }
             }
             Order::Refresh(reply) => {
-                self.retry_now();
-                self.refresh(reply);
+                self.failures.make_due(Instant::now());
+                self.follow();
+                match self.relist() {
+                    Ok(()) => self.monitor.ask_for_check(reply),
+                    Err(error) => reply.send(Err(error)),
+                }
             }
-            Order::Checked(checkup) => self.take_checkup(checkup),
-            Order::Wake | Order::Shutdown => {}
+            Order::Checked(findings) => {
+                if let Some(running) = self.current.as_ref().filter(|_| self.bay.is_running()) {
+                    self.monitor.take_findings(running, findings);
+                }
+            }
+            Order::Step(..) | Order::Wake | Order::Shutdown => {}
         }
     }
 
-    fn settings(&self) -> Arc<Settings> {
-        self.catalog.settings.clone()
+    /// Has the running generation, if there is one, list its devices again.
+    fn relist(&self) -> Result<()> {
+        let (Some(current), Ok(serving)) = (&self.current, self.bay.serving()) else {
+            return Ok(());
+        };
+        let candidate = current.candidate.clone();
+        match self.limit(None).run("listing devices", move |_| usable_devices(&serving, &candidate))
+        {
+            Ok(listing) => self.bay.relist(listing),
+            Err(error) if *error.code() == Code::NO_DEVICE => self.bay.relist(Vec::new()),
+            Err(error) => return Err(error.about(&self.id)),
+        }
+        self.publish();
+        Ok(())
     }
 
-    /// For a step that the request's owner, or the host's end, may call off.
-    fn budget(&self) -> Budget {
-        let cancels = [Some(self.shared.shutdown.clone()), self.request.clone()];
-        Budget {
-            limit: self.settings().timeout_seconds.get(),
-            cancels: cancels.into_iter().flatten().collect(),
+    fn settings(&self) -> &Settings {
+        &self.catalog.settings
+    }
+
+    fn situation(&self, mode: Mode, now: Instant) -> Situation<'_> {
+        let current = self.current.as_ref().map(|current| Current {
+            candidate: &current.candidate,
+            private_copy: current.private_copy(),
+            is_running: self.bay.is_running(),
+        });
+        Situation {
+            id: &self.id,
+            catalog: &self.catalog,
+            current,
+            failures: &self.failures,
+            mode,
+            now,
         }
+    }
+
+    /// The limit of a step, which is abandoned at the host's end or if `request` is cancelled.
+    fn limit(&self, request: Option<&Cancel>) -> TimeLimit {
+        let cancels = request.into_iter().chain([&self.shared.shutdown]).cloned().collect();
+        TimeLimit { abandon_on: cancels, ..TimeLimit::new(self.settings().timeout_seconds.get()) }
+    }
+
+    /// `limit`, with the length that a wait for queued work has.
+    fn drain_limit(&self, limit: &TimeLimit) -> TimeLimit {
+        TimeLimit { length: self.settings().drain_seconds.get(), ..limit.clone() }
     }
 
     fn new_generation(&mut self, candidate: &Arc<Candidate>) -> Generation {
@@ -168,33 +251,32 @@ impl Keeper {
     }
 
     fn running(&self) -> Option<&Generation> {
-        self.current.as_ref().filter(|current| current.state == State::Running)
+        self.current.as_ref().filter(|_| self.bay.is_running())
     }
 
     /// Brings the board up to date.
     fn publish(&self) {
-        self.publish_with(self.current.as_ref(), self.running().is_some());
+        self.publish_with(self.current.as_ref());
     }
 
-    /// `serves` may run ahead of the generation's state, so that the event finds the board true.
-    fn publish_with(&self, current: Option<&Generation>, serves: bool) {
-        let serving = self.bay.serving().ok().filter(|_| serves && !self.is_orphan);
-        let devices = serving.map(|serving| serving.devices()).unwrap_or_default();
-        let failed = self
-            .failures
-            .iter()
-            .map(|failure| (failure.candidate.clone(), State::Failed, Some(failure.error.clone())));
+    /// [`publish`](Self::publish), for a step that has taken the current generation out of `self`.
+    /// The step calls it before its last event, so that whoever gets the event finds the board true.
+    fn publish_with(&self, current: Option<&Generation>) {
+        let Standing { wanted, error, is_unwanted, idle_state } = &self.standing;
+        let serving = current.filter(|_| self.bay.is_running());
+        let devices = if *is_unwanted { Vec::new() } else { self.bay.listed_devices() };
         let own = current.map(|current| (current.candidate.clone(), current.state, None));
-        self.shared.board.post(&self.id, |post| {
-            post.devices = devices.into_iter().map(|(device, _)| device).collect();
-            post.running_since = serves.then(|| post.running_since.unwrap_or_else(Instant::now));
-            post.fates = own.into_iter().chain(failed).collect();
-            let status = &mut post.status;
-            status.state = current.map_or(self.idle_state, |current| current.state);
+        let failed = (self.failures.iter())
+            .map(|failure| (failure.candidate.clone(), State::Failed, Some(failure.error.clone())));
+        self.shared.board.row(&self.id, |row| {
+            row.devices = devices;
+            row.running_since = serving.map(|_| row.running_since.unwrap_or_else(Instant::now));
+            row.fates = own.into_iter().chain(failed).collect();
+            let status = &mut row.status;
+            status.state = current.map_or(*idle_state, |current| current.state);
             status.generation = current.map_or(0, |current| current.source.generation);
-            status.serving =
-                current.filter(|_| serves).map(|current| current.candidate.plugin.build());
-            (status.wanted, status.error) = (self.wanted.clone(), self.error.clone());
+            status.serving = serving.map(|serving| serving.candidate.plugin.build());
+            (status.wanted, status.error) = (wanted.clone(), error.clone());
         });
     }
 }

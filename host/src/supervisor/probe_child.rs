@@ -5,10 +5,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use crate::backend::{Image, Instance, ProbeCommand, ProbeRequest, Trial};
-use crate::budget::Cancel;
 use crate::child;
 use crate::compute::{check_known_answers, rehearse_swap};
 use crate::error::{Code, Result};
+use crate::time_limit::Cancel;
 
 static IS_HOOKED: AtomicBool = AtomicBool::new(false);
 

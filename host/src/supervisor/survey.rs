@@ -1,4 +1,4 @@
-//! The config and the files as last read, and what has been said about them.
+//! The config and the files as last read, and what has been reported about them.
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
@@ -25,12 +25,12 @@ pub(crate) struct Survey {
     accepted: Option<Vec<u8>>,
     seen: Result<Option<Vec<u8>>>,
     config_error: Option<Error>,
-    said: Said,
+    reported: Reported,
 }
 
 /// What has been reported and still holds, so that it is not reported again.
 #[derive(Default)]
-struct Said {
+struct Reported {
     /// By the file's path, or the built-in backend's id.
     rejected: HashMap<PathBuf, (Option<Stamp>, Error)>,
     warnings: Vec<Error>,
@@ -53,7 +53,7 @@ impl Survey {
             accepted: bytes.clone(),
             seen: Ok(bytes.clone()),
             config_error: None,
-            said: Said::default(),
+            reported: Reported::default(),
         };
         built_in.into_iter().try_for_each(|plugin| survey.register(plugin))?;
         let (catalog, problems) = survey.try_config(bytes.as_deref())?;
@@ -130,8 +130,8 @@ impl Survey {
 
     /// Emits what is new since the last report.
     pub(super) fn report(&mut self, bus: &Bus) {
-        let earlier = std::mem::take(&mut self.said);
-        self.said.config_error.clone_from(&self.config_error);
+        let earlier = std::mem::take(&mut self.reported);
+        self.reported.config_error.clone_from(&self.config_error);
         if let Some(error) =
             self.config_error.clone().filter(|error| Some(error) != earlier.config_error.as_ref())
         {
@@ -149,10 +149,11 @@ impl Survey {
                 });
                 bus.emit(source.as_ref(), EventKind::Rejected { path: entry.path.clone(), error });
             }
-            self.said.rejected.insert(name, rejection);
+            self.reported.rejected.insert(name, rejection);
         }
-        self.said.warnings = self.catalog.warnings();
-        for error in self.said.warnings.iter().filter(|warning| !earlier.warnings.contains(warning))
+        self.reported.warnings = self.catalog.warnings();
+        for error in
+            self.reported.warnings.iter().filter(|warning| !earlier.warnings.contains(warning))
         {
             bus.emit(None, EventKind::Warning { error: error.clone() });
         }

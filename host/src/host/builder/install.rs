@@ -12,11 +12,11 @@ use serde_json::Value;
 
 use super::Builder;
 use crate::backend::{Probe, Staging};
-use crate::budget::Budget;
 use crate::catalog::{Candidate, Catalog, Origin, Plugin, admit, config_of, is_library};
 use crate::config::{Problem, Settings};
 use crate::error::{Code, Error, Result, is_busy};
 use crate::file::{check_not_world_writable, open_regular};
+use crate::time_limit::TimeLimit;
 
 /// The folder, within a plugin directory, for the build that each install replaced.
 const PREVIOUS: &str = ".previous";
@@ -118,8 +118,8 @@ impl Builder {
         let staged = Staging::default().stage(&plugin, settings)?.ok_or_else(|| {
             Error::new(Code::UNREADABLE, "it changed while it was read", "let its build finish")
         })?;
-        let budget = Budget::new(settings.timeout_seconds.get());
-        match command.probe(&staged, candidate, settings, &budget)? {
+        let limit = TimeLimit::new(settings.timeout_seconds.get());
+        match command.probe(&staged, candidate, settings, &limit)? {
             Probe::Passed => Ok(None),
             Probe::Declined(error) if error.kind() == ErrorKind::Unavailable => Ok(Some(error)),
             Probe::Declined(error) => Err(error),

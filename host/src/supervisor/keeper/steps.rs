@@ -1,138 +1,121 @@
-//! Starting and stopping the generation that the bay holds, by itself or on request.
+//! Starts, stops and unloads the generation that the bay holds, by itself or on request.
 
-use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use super::Keeper;
 use crate::backend::Instance;
-use crate::budget::{Budget, Cancel};
-use crate::compute::{Leftovers, Moved, Serving};
 use crate::error::{Code, Error, Result};
 use crate::observe::EventKind;
 use crate::state::{State, Step};
 use crate::supervisor::generation::Generation;
+use crate::supervisor::plan::Mode;
+use crate::time_limit::{Cancel, TimeLimit};
 
 const ASKED: &str = "the program asked";
+/// How long unloading waits for a step that has failed to return after it was told to give up.
+const LAST_CALL: Duration = Duration::from_secs(1);
 
 impl Keeper {
-    /// Starts the first generation in an empty bay, so nothing is moved.
-    pub(super) fn bring_up(&mut self, next: &mut Generation) -> Result<Option<Moved>> {
-        let budget = self.budget();
-        next.load(&next.candidate.plugin.subject(), &self.settings(), &budget)?;
-        next.initialize(&budget)?;
-        self.start(next, "").map(|()| None)
+    /// Starts the first generation in an empty bay.
+    pub(super) fn bring_up(&mut self, next: &mut Generation, limit: &TimeLimit) -> Result<()> {
+        next.load(&next.candidate.plugin.subject(), self.settings(), limit)?;
+        next.initialize(limit)?;
+        self.start(next, "", limit)
     }
 
-    fn start(&mut self, generation: &mut Generation, reason: &str) -> Result<()> {
-        let (budget, is_first) = (self.budget(), generation.state == State::Initialized);
+    fn start(
+        &mut self,
+        generation: &mut Generation,
+        reason: &str,
+        limit: &TimeLimit,
+    ) -> Result<()> {
+        let is_first = generation.state == State::Initialized;
+        if !is_first {
+            self.bay.prepare_restart();
+            generation.instance().wait_until_quiet(limit).inspect_err(|_| self.bay.rest())?;
+        }
         generation.step(Step::Start, reason, |generation| {
-            let serving = if is_first {
-                self.bay
-                    .dock(generation.instance(), generation.start_and_check(Vec::new(), &budget)?)
+            if is_first {
+                let listing = generation.start_and_check(Vec::new(), limit)?;
+                self.bay.dock(generation.instance().clone(), listing);
             } else {
-                let serving = self.bay.unpark().expect("a stopped generation is parked");
-                self.alone_with(serving, "starting", &budget, Instance::start)?
-            };
-            self.bay.open(serving);
-            self.error = None;
-            self.begin_checks();
-            self.publish_with(Some(generation), true);
+                self.call_alone(generation, "starting", limit, Instance::start)?;
+                self.bay.resume();
+            }
+            self.standing.error = None;
+            self.monitor.began_serving();
+            self.publish_with(Some(generation));
             Ok(())
         })?;
-        self.announce_health(generation);
+        self.monitor.announce(generation);
         Ok(())
     }
 
-    /// Runs a lifecycle call on a generation that the bay has handed out. If that fails, the bay
-    /// gets the generation back stopped, unless the call is still running.
-    fn alone_with(
+    /// Makes a lifecycle call while the bay keeps every other call out. After a failure the bay
+    /// rests, unless the call was abandoned and may still be running.
+    fn call_alone(
         &self,
-        serving: Arc<Serving>,
+        generation: &Generation,
         what: &str,
-        budget: &Budget,
+        limit: &TimeLimit,
         call: fn(&Instance, &Cancel) -> Result<()>,
-    ) -> Result<Arc<Serving>> {
-        let instance = serving.instance.clone();
-        let outcome = serving
-            .quiet(budget)
-            .and_then(|()| budget.run(what, move |flag| Ok(call(&instance, flag))));
-        match outcome {
-            Ok(Ok(())) => Ok(serving),
-            Ok(Err(error)) => {
-                self.bay.park(serving);
-                Err(error)
-            }
-            Err(abandoned) => {
-                if self.bay.objects() > 0 {
-                    // They can no longer be destroyed, and a view may still point into them.
-                    std::mem::forget(serving);
-                }
-                self.bay.vacate();
-                Err(abandoned)
-            }
+    ) -> Result<()> {
+        // A backend that gives up half way has failed, and its buffers are lost. So while the
+        // program has a handle on it, the step cannot be cancelled any more.
+        let mut limit = limit.clone();
+        if self.bay.is_in_use() {
+            limit.ask_on.clear();
         }
+        let instance = generation.guard();
+        let outcome = limit.run(what, move |watch| call(&instance, watch.flag()));
+        if outcome.is_err() && generation.is_quiet() {
+            self.bay.rest();
+        }
+        outcome
     }
 
-    /// If queued work does not end in time, the generation goes on running.
-    fn stop(&mut self, generation: &mut Generation, reason: &str, budget: &Budget) -> Result<()> {
-        generation.state.begin(Step::Stop)?;
-        self.last_metrics(generation, budget);
-        let serving = self
-            .bay
-            .shut(&Budget { limit: self.settings().drain_seconds.get(), ..budget.clone() })?;
-        self.publish_with(Some(generation), false);
-        let stopped = generation.step(Step::Stop, reason, |_| {
-            self.alone_with(serving, "stopping", budget, Instance::stop)
-                .map(|serving| self.bay.park(serving))
+    /// If queued work or a call does not end in time, the generation goes on running.
+    fn stop(&mut self, generation: &mut Generation, reason: &str, limit: &TimeLimit) -> Result<()> {
+        let instance = generation.guard();
+        if let Ok(metrics) = limit.run("reading metrics", move |_| instance.metrics()) {
+            generation.show_metrics(metrics);
+        }
+        generation.emit_metrics();
+        self.bay.suspend(&self.drain_limit(limit))?;
+        generation.instance().wait_until_quiet(limit).inspect_err(|_| self.bay.resume())?;
+        self.publish_with(Some(generation));
+        let stopped = generation.step(Step::Stop, reason, |generation| {
+            self.call_alone(generation, "stopping", limit, Instance::stop).map(|()| self.bay.rest())
         });
-        self.end_checks(generation);
+        self.monitor.stopped(generation);
         stopped
     }
 
-    /// Stops a generation that the bay does not hold, first destroying the handles it has left.
-    pub(super) fn retire(
-        &self,
-        generation: &mut Generation,
-        reason: &str,
-        left: Option<(Arc<Serving>, Leftovers)>,
-    ) {
-        let budget = Budget::new(self.settings().timeout_seconds.get());
-        let stopped = generation.step(Step::Stop, reason, |generation| {
-            let (serving, leftovers) = left.unzip();
-            if let Some(Err(stuck)) = serving.map(|serving| serving.quiet(&budget)) {
-                // The call that has not returned may be using one of them.
-                std::mem::forget(leftovers);
-                return Err(stuck);
-            }
-            let instance = generation.instance();
-            budget.run("stopping", move |flag| {
-                drop(leftovers);
-                instance.stop(flag)
-            })
-        });
-        stopped.unwrap_or_else(|error| generation.emit(EventKind::Error { error }));
-    }
-
+    /// The bay must have no residents.
     fn unload(&mut self, generation: Generation, reason: &str) {
         let limit = self.settings().timeout_seconds.get();
-        if let Some(serving) = self.bay.unpark() {
-            // If this runs out, unloading finds the call and leaves the code mapped.
-            let _ = serving.quiet(&Budget::new(limit));
-        }
         self.bay.vacate();
+        generation.wait_until_quiet(if generation.state == State::Failed {
+            LAST_CALL
+        } else {
+            limit
+        });
         generation.unload(reason, limit);
-        self.idle_state = State::Unloaded;
+        self.standing.idle_state = State::Unloaded;
     }
 
-    /// Stops the current generation, and unloads it unless the program still holds something on
-    /// it. Then the last handle's drop does.
+    /// Stops the current generation, and unloads it unless something still lives on it.
     pub(super) fn wind_up(&mut self, reason: &str) {
         let Some(mut current) = self.current.take() else { return };
-        let budget = Budget::new(self.settings().timeout_seconds.get());
-        let was_running = current.state == State::Running;
-        if was_running && let Err(error) = self.stop(&mut current, reason, &budget) {
+        let limit = TimeLimit::new(self.settings().timeout_seconds.get());
+        let was_running = self.bay.is_running();
+        if was_running && let Err(error) = self.stop(&mut current, reason, &limit) {
             current.emit(EventKind::Error { error });
         }
-        if current.state == State::Running || self.bay.objects() > 0 {
+        let bay = self.bay.clone();
+        // If this fails, what was dropped counts as still living.
+        let _ = limit.run("freeing", move |_| Ok(bay.sweep()));
+        if self.bay.is_running() || self.bay.residents() > 0 {
             self.current = Some(current);
         } else {
             self.unload(current, if was_running { "" } else { reason });
@@ -140,51 +123,61 @@ impl Keeper {
         self.publish();
     }
 
-    pub(super) fn take_step(&mut self, step: Step) -> Result<State> {
+    /// For the host's end. Handles that outlive it fail, and the last of them unloads the backend.
+    pub(super) fn shut_down(&mut self) {
+        self.wind_up("the host is shutting down");
+        self.retirement.finish();
+        self.current = None;
+        self.bay.disown(self.settings().timeout_seconds.get());
+    }
+
+    pub(super) fn take_step(&mut self, step: Step, request: &Cancel) -> Result<State> {
         let at_rest = if self.generations == 0 { State::Discovered } else { State::Unloaded };
         self.current.as_ref().map_or(at_rest, |current| current.state).begin(step)?;
         let mut generation = match self.current.take() {
             Some(generation) => generation,
-            None => self.new_generation(&self.best()?),
+            None => self.new_generation(&self.situation(Mode::Hold, Instant::now()).best()?),
         };
-        let budget = self.budget();
+        // A cancellation is passed on to the plugin, but its answer is waited for and stands.
+        let limit = TimeLimit { ask_on: vec![request.clone()], ..self.limit(None) };
         let outcome = match step {
-            Step::Load => generation.load(ASKED, &self.settings(), &budget),
-            Step::Initialize => generation.initialize(&budget),
-            Step::Start => self.start(&mut generation, ASKED),
-            Step::Stop => self.stop(&mut generation, ASKED, &budget),
-            Step::Unload => self.wait_for_handles(&budget),
+            Step::Load => generation.load(ASKED, self.settings(), &limit),
+            Step::Initialize => generation.initialize(&limit),
+            Step::Start => self.start(&mut generation, ASKED, &limit),
+            Step::Stop => self.stop(&mut generation, ASKED, &limit),
+            Step::Unload => self.wait_for_handles(&limit),
         };
         self.is_held = generation.state != State::Running;
-        if let (Err(error), State::Failed) = (&outcome, generation.state) {
-            self.error = Some(error.clone());
-            generation.emit(EventKind::Error { error: error.clone() });
-        }
-        if step == Step::Unload && outcome.is_ok() {
-            self.unload(generation, ASKED);
-        } else {
-            self.current = Some(generation);
+        match (step, &outcome) {
+            (Step::Unload, Ok(())) => self.unload(generation, ASKED),
+            (Step::Load, Err(error)) if *error.code() == Code::CANCELLED => {
+                self.unload(generation, "the request was cancelled");
+            }
+            (_, outcome) => {
+                if let (Err(error), State::Failed) = (outcome, generation.state) {
+                    self.standing.error = Some(error.clone());
+                    generation.emit(EventKind::Error { error: error.clone() });
+                }
+                self.current = Some(generation);
+            }
         }
         self.publish();
         if !self.is_held {
             // The files or the config may have changed meanwhile.
-            let _ = self.reconcile(false);
+            self.follow();
         }
         outcome.map(|()| step.ends_in(true))
     }
 
-    fn wait_for_handles(&self, budget: &Budget) -> Result<()> {
-        budget.poll("unloading", || self.bay.objects() == 0).map_err(|error| {
+    fn wait_for_handles(&self, limit: &TimeLimit) -> Result<()> {
+        limit.poll("unloading", || self.bay.residents() == 0).map_err(|error| {
             if *error.code() != Code::TIMEOUT {
                 return error;
             }
             let message =
-                format!("the program still holds {} handles on {}", self.bay.objects(), self.id);
-            Error::new(
-                Code::TIMEOUT,
-                message,
-                "drop its buffers, streams, events and kernels, and ask again",
-            )
+                format!("the program still holds {} handles on {}", self.bay.residents(), self.id);
+            let help = "drop its buffers, streams, events and kernels, and ask again";
+            Error::new(Code::TIMEOUT, message, help)
         })
     }
 }

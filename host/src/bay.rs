@@ -1,0 +1,213 @@
+//! A *bay* is where one backend's generations dock, one after another.
+//!
+//! It registers every *resident*: each buffer, kernel, stream and event that the program has made
+//! on that backend. It orders their uses, destroys them when their work has ended, and moves them
+//! to the next generation in a swap. It knows nothing of element types.
+//!
+//! Locks are taken in this order: a stream's gate, the register, a resident's usage, a stream's
+//! history, and last the marks, the bin and the doors. No thread holds two streams' gates. A stream's
+//! gate is the only lock under which a plugin is called.
+
+// The parts. Each uses only those above it.
+mod key;
+
+mod bin;
+mod gate;
+mod marks;
+mod needs;
+mod poller;
+mod stalls;
+
+mod closing;
+mod device;
+mod room;
+
+mod history;
+mod serving;
+
+mod queue;
+
+mod usage;
+
+mod cells;
+
+mod register;
+
+// What a bay does. Each adds methods to `Bay`, and uses only those above it.
+mod release;
+
+mod make;
+mod submit;
+
+mod wait;
+
+mod direct;
+mod events;
+mod phases;
+
+mod swap;
+
+#[cfg(all(test, unix))]
+mod tests;
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::time::Duration;
+
+pub(crate) use cells::{BufferCell, Command, KernelCell, Region};
+pub(crate) use device::Device;
+pub(crate) use direct::Pin;
+pub(crate) use queue::Queue;
+pub(crate) use serving::ServingGuard;
+
+use crate::backend::ListedDevice;
+use crate::error::{Error, Result};
+use crate::process::Process;
+use crate::sync::{AtomicBool, AtomicUsize, Mutex};
+use crate::task::Pool;
+use bin::Bin;
+use closing::Closing;
+use gate::Gate;
+use marks::Marks;
+use poller::Poller;
+use register::Register;
+use room::{Occupant, Room};
+use serving::KnownDevices;
+use stalls::Stalls;
+
+/// How often a dropped resident's work is looked at while the program makes no call.
+const RELEASE_INTERVAL: Duration = Duration::from_millis(4);
+/// The most kernels that are compiled at once for the program's futures.
+const COMPILING_THREADS: usize = 4;
+
+pub(crate) struct Bay {
+    pub(crate) process: Process,
+    register: Arc<Gate<Register>>,
+    devices: KnownDevices,
+    marks: Arc<Marks>,
+    bin: Arc<Bin>,
+    /// Calls that ask for a buffer's address.
+    views: Arc<Room>,
+    /// Checks of known answers, which queue work on streams of their own.
+    checks: Arc<Room>,
+    /// Passed to register a kernel. A swap closes it if new kernels keep outrunning their rebuild.
+    new_kernels: Gate<()>,
+    /// The latest swap or stop that has moved the doors.
+    closing: Mutex<Option<Arc<Closing>>>,
+    stalls: Arc<Stalls>,
+    /// Freeing can block on a busy device, so it has a poller apart from the futures'.
+    waits: Poller,
+    releases: Poller,
+    /// The release poller has a job that empties the bin.
+    is_bin_polled: AtomicBool,
+    pub(crate) compiling: Pool,
+    /// The number of `Accelerator`s on this bay. Every other handle holds one.
+    accelerators: AtomicUsize,
+}
+
+/// The right to queue work on the serving generation outside the bay's own streams. No handover
+/// begins until it is dropped, by which time that work must have ended.
+pub(crate) struct CheckPermit {
+    pub(crate) serving: ServingGuard,
+    _inside: Occupant,
+}
+
+impl Bay {
+    /// `alarm` is called when a device is lost.
+    pub(crate) fn new(plugin: &str, alarm: impl Fn() + Send + Sync + 'static) -> Arc<Self> {
+        Arc::new(Self {
+            process: Process::current(),
+            register: Arc::default(),
+            devices: KnownDevices::new(plugin, Arc::new(alarm)),
+            marks: Arc::default(),
+            bin: Arc::default(),
+            views: Arc::default(),
+            checks: Arc::default(),
+            new_kernels: Gate::default(),
+            closing: Mutex::default(),
+            stalls: Arc::new(Stalls::new()),
+            waits: Poller::new("hotbay-waits", Duration::ZERO),
+            releases: Poller::new("hotbay-releases", RELEASE_INTERVAL),
+            is_bin_polled: AtomicBool::new(false),
+            compiling: Pool::new(COMPILING_THREADS),
+            accelerators: AtomicUsize::new(0),
+        })
+    }
+
+    /// The running generation.
+    pub(crate) fn serving(&self) -> Result<ServingGuard> {
+        self.process.check()?;
+        self.register.bypass().guard()
+    }
+
+    pub(crate) fn is_running(&self) -> bool {
+        self.register.bypass().running().is_ok()
+    }
+
+    /// Every device that any generation has had, in the order of their first appearance.
+    pub(crate) fn all_devices(&self) -> Vec<Arc<Device>> {
+        self.devices.all()
+    }
+
+    /// The devices that the running generation last listed, best first.
+    pub(crate) fn listed_devices(&self) -> Vec<Arc<Device>> {
+        let listed = self.register.bypass().running().map(|serving| serving.listed());
+        listed.into_iter().flatten().map(|(device, _)| device).collect()
+    }
+
+    /// Takes a new listing of the running generation's devices.
+    pub(crate) fn relist(&self, listing: Vec<ListedDevice>) {
+        if let Ok(serving) = self.register.bypass().running() {
+            self.devices.take_listing(serving, listing);
+        }
+    }
+
+    /// Waits out a handover, as one of the program's calls.
+    pub(crate) fn permit_check(&self) -> Result<CheckPermit> {
+        self.process.check()?;
+        Ok(CheckPermit { _inside: self.checks.enter()?, serving: self.serving()? })
+    }
+
+    /// [`permit_check`](Self::permit_check), for the host's own checks.
+    pub(crate) fn permit_own_check(&self) -> Result<CheckPermit> {
+        Ok(CheckPermit { _inside: self.checks.enter_quietly()?, serving: self.serving()? })
+    }
+
+    /// The number of residents that have not been destroyed.
+    pub(crate) fn residents(&self) -> usize {
+        self.register.bypass().residents()
+    }
+
+    pub(crate) fn accelerator_made(&self) {
+        self.accelerators.fetch_add(1, Relaxed);
+    }
+
+    pub(crate) fn accelerator_dropped(&self) {
+        self.accelerators.fetch_sub(1, Release);
+    }
+
+    /// Whether the program has any handle on this backend, or has dropped one whose work goes on.
+    pub(crate) fn is_in_use(&self) -> bool {
+        self.accelerators.load(Acquire) > 0 || self.residents() > 0
+    }
+
+    /// Sets how long a call of the host's may keep the program's callers waiting.
+    pub(crate) fn set_stall_limit(&self, limit: Duration) {
+        self.stalls.set_limit(limit);
+    }
+
+    /// Whether callers are stuck behind a call that the host made into the plugin.
+    pub(crate) fn is_stalled(&self) -> bool {
+        self.stalls.is_any_overdue()
+    }
+
+    /// Counts a call that the host refuses.
+    #[cold]
+    pub(crate) fn refuse(&self, device: &Device, error: Error) -> Error {
+        if self.process.is_current() {
+            device.meter.count_call();
+            device.count_failure(&error);
+        }
+        error
+    }
+}

@@ -1,0 +1,112 @@
+//! The part of a buffer or a kernel that the program's handle and the register share.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use hotbay_plugin_api::{Form, KernelSource, MemoryKind, portable};
+
+use super::device::Device;
+use super::usage::Usage;
+use crate::backend::{self, BufferHandle, KernelHandle, Place};
+use crate::sync::{AtomicU64, AtomicUsize};
+
+/// A command as the bay takes it. Its handles are looked up only inside a gate.
+pub(crate) type Command<'a> = backend::Command<'a, Region<'a>, &'a KernelCell>;
+
+pub(crate) struct BufferCell {
+    /// The serving generation's handle. It changes only while every gate is closed.
+    pub(super) handle: AtomicU64,
+    pub(super) usage: Usage,
+    /// Its place in the register.
+    pub(super) index: u32,
+    pub(crate) device: Arc<Device>,
+    /// Bytes allocated, never 0.
+    pub(super) size: usize,
+    pub(crate) kind: MemoryKind,
+    /// The number of host views of it, which a swap must not move.
+    pub(super) pins: AtomicUsize,
+}
+
+impl BufferCell {
+    pub(super) fn new(
+        index: usize,
+        handle: BufferHandle,
+        device: &Arc<Device>,
+        size: usize,
+        kind: MemoryKind,
+    ) -> Self {
+        Self {
+            handle: AtomicU64::new(handle.0),
+            usage: Usage::new(2 * index as u64),
+            index: index.try_into().expect("the register could not hold 2^32 buffers"),
+            device: device.clone(),
+            size,
+            kind,
+            pins: AtomicUsize::new(0),
+        }
+    }
+
+    /// Valid only inside a gate.
+    #[inline(always)]
+    pub(super) fn handle(&self) -> BufferHandle {
+        BufferHandle(self.handle.load(Relaxed))
+    }
+}
+
+/// The bytes of a buffer from some offset on.
+#[derive(Clone, Copy)]
+pub(crate) struct Region<'a> {
+    pub(crate) cell: &'a BufferCell,
+    pub(crate) offset: usize,
+}
+
+impl Region<'_> {
+    pub(crate) fn skip(self, bytes: usize) -> Self {
+        Self { offset: self.offset + bytes, ..self }
+    }
+}
+
+impl From<Region<'_>> for Place {
+    #[inline(always)]
+    fn from(region: Region<'_>) -> Self {
+        Self { buffer: region.cell.handle(), offset: region.offset }
+    }
+}
+
+pub(crate) struct KernelCell {
+    /// The serving generation's handle. It changes only while every gate is closed.
+    pub(super) handle: AtomicU64,
+    pub(super) usage: Usage,
+    /// Its place in the register.
+    pub(super) index: usize,
+    pub(crate) device: Arc<Device>,
+    /// Kept, to compile it again for the next generation.
+    pub(crate) source: KernelSource,
+    /// The size of its arguments says nothing of how long a launch takes.
+    pub(super) may_run_long: bool,
+}
+
+impl KernelCell {
+    pub(super) fn new(
+        index: usize,
+        handle: KernelHandle,
+        device: &Arc<Device>,
+        source: KernelSource,
+    ) -> Self {
+        Self {
+            handle: AtomicU64::new(handle.0),
+            usage: Usage::new(2 * index as u64 + 1),
+            index,
+            device: device.clone(),
+            may_run_long: source.form == Form::NATIVE || portable::may_loop(&source),
+            source,
+        }
+    }
+}
+
+impl From<&KernelCell> for KernelHandle {
+    #[inline(always)]
+    fn from(cell: &KernelCell) -> Self {
+        Self(cell.handle.load(Relaxed))
+    }
+}

@@ -1,0 +1,304 @@
+//! What is known of how one stream's commands have ended.
+//!
+//! A stream numbers its commands from 1. It cuts them into *segments*, each of which ends at a
+//! *checkpoint*: an event that the host recorded, or a moment when the stream was idle. A segment
+//! is *settled* once its checkpoint has happened and its log has been replayed on the marks.
+//!
+//! The history has a lock of its own, under which no plugin is called. So other threads can follow
+//! a stream's progress while a call is inside its gate.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use smallvec::{SmallVec, smallvec};
+
+use super::bin::Bin;
+use super::device::Device;
+use super::key::Key;
+use super::marks::{Entry, Marks};
+use crate::backend::{CallGuard, EventHandle, Handle};
+use crate::error::{Error, Result};
+use crate::sync::{AtomicBool, AtomicU64, AtomicUsize, Mutex};
+
+/// A stream that has caught up keeps room for this many log entries and segments, and no more.
+const KEPT_ROOM: usize = 1024;
+
+/// The end of a segment.
+pub(super) struct Checkpoint {
+    /// The number of the last command before it.
+    pub(super) number: u64,
+    /// The guard keeps the backend from stopping before the event is destroyed.
+    event: Option<(CallGuard, EventHandle)>,
+    outcome: OnceLock<Result<()>>,
+}
+
+impl Checkpoint {
+    pub(super) fn at_event(number: u64, guard: CallGuard, event: EventHandle) -> Arc<Self> {
+        Arc::new(Self { number, event: Some((guard, event)), outcome: OnceLock::new() })
+    }
+
+    /// Its event, unless it is known to have happened.
+    pub(super) fn pending_event(&self) -> Option<EventHandle> {
+        self.event.as_ref().filter(|_| self.outcome.get().is_none()).map(|(_, event)| *event)
+    }
+
+    /// Returns whether it has happened within `timeout`.
+    pub(super) fn wait(&self, timeout: Duration) -> bool {
+        if let (Some((instance, event)), None) = (&self.event, self.outcome.get()) {
+            match instance.wait_event(*event, timeout) {
+                Ok(false) => return false,
+                happened => self.decide(happened.map(drop)),
+            }
+        }
+        true
+    }
+
+    /// The first word on its outcome stands.
+    fn decide(&self, outcome: Result<()>) {
+        let _ = self.outcome.set(outcome);
+    }
+}
+
+impl Drop for Checkpoint {
+    fn drop(&mut self) {
+        if let Some((instance, event)) = &self.event
+            && let Err(error) = instance.destroy(Handle::Event(*event))
+        {
+            tracing::warn!("a checkpoint was not destroyed: {error}");
+        }
+    }
+}
+
+/// The commands that a stream has queued since its last checkpoint. It lives behind the gate.
+#[derive(Default)]
+pub(super) struct OpenSegment {
+    pub(super) log: Vec<Entry>,
+    /// The checkpoints of other streams that these commands had to wait for, by number.
+    pub(super) after: Vec<(Arc<History>, u64)>,
+}
+
+struct Segment {
+    checkpoint: Arc<Checkpoint>,
+    /// How many entries of the history's log are this segment's.
+    entries: usize,
+    after: Vec<(Arc<History>, u64)>,
+}
+
+/// A resident that the program dropped while queued work still used it.
+pub(super) struct Dropped {
+    pub(super) key: Key,
+    /// The number of streams that have yet to let go of it.
+    pub(super) streams: AtomicUsize,
+}
+
+pub(super) struct History {
+    /// Every command up to this number is settled.
+    settled: AtomicU64,
+    /// A checkpoint has reported a failure that no wait for the stream has taken from the backend
+    /// yet. Until one does, the backend reports all later work as failed too.
+    is_failing: AtomicBool,
+    state: Mutex<State>,
+    device: Arc<Device>,
+    marks: Arc<Marks>,
+    bin: Arc<Bin>,
+}
+
+#[derive(Default)]
+struct State {
+    segments: VecDeque<Segment>,
+    log: VecDeque<Entry>,
+    /// By the number of the last command that uses them.
+    dropped: BTreeMap<u64, Vec<Arc<Dropped>>>,
+    /// The first failure that the program has not been told of.
+    failure: Option<Error>,
+    /// How many failures the program has been told of.
+    failures_told: u64,
+}
+
+/// What came of trying to settle a stream's first segment.
+enum Turn {
+    Settled,
+    Pending,
+    /// The segment waited for another stream's, which must be settled first.
+    Behind(Arc<History>, u64),
+}
+
+impl History {
+    pub(super) fn new(device: Arc<Device>, marks: Arc<Marks>, bin: Arc<Bin>) -> Arc<Self> {
+        let (settled, is_failing) = (AtomicU64::new(0), AtomicBool::new(false));
+        Arc::new(Self { settled, is_failing, state: Mutex::default(), device, marks, bin })
+    }
+
+    #[inline]
+    pub(super) fn settled(&self) -> u64 {
+        self.settled.load(Acquire)
+    }
+
+    #[inline(always)]
+    pub(super) fn is_failing(&self) -> bool {
+        self.is_failing.load(Acquire)
+    }
+
+    /// Ends the open segment at `checkpoint`. The caller is inside the gate.
+    pub(super) fn seal(&self, open: &mut OpenSegment, checkpoint: Arc<Checkpoint>) {
+        let (entries, after) = (open.log.len(), std::mem::take(&mut open.after));
+        let mut state = self.state.lock();
+        state.log.extend(open.log.drain(..));
+        state.segments.push_back(Segment { checkpoint, entries, after });
+    }
+
+    /// The first checkpoint at or after a command, if that command is sealed and not yet settled.
+    pub(super) fn checkpoint_after(&self, number: u64) -> Option<Arc<Checkpoint>> {
+        let state = self.state.lock();
+        let index = state.segments.partition_point(|segment| segment.checkpoint.number < number);
+        let segment = state.segments.get(index).filter(|_| self.settled() < number)?;
+        Some(segment.checkpoint.clone())
+    }
+
+    /// Takes the news that the stream is idle after command `last`, with the outcome that the
+    /// backend gave for all work since its previous idle wait. The caller is inside the gate.
+    #[inline]
+    pub(super) fn found_idle(
+        self: &Arc<Self>,
+        open: &mut OpenSegment,
+        last: u64,
+        outcome: Result<()>,
+    ) {
+        let mut state = self.state.lock();
+        let is_plain = state.segments.is_empty() && open.after.is_empty() && self.marks.are_none();
+        if is_plain && outcome.is_ok() && !self.is_failing() {
+            open.log.clear();
+            return self.advance(&mut state, last);
+        }
+        let sealed: Vec<_> = state.segments.iter().map(|it| it.checkpoint.clone()).collect();
+        drop(state);
+
+        // Work after a failure counts as failed, so the outcome is certainly that of the last
+        // segment. After a failure, the earlier segments' events tell how far all went well.
+        let has_open = last > sealed.last().map_or_else(|| self.settled(), |last| last.number);
+        for (index, checkpoint) in sealed.iter().enumerate() {
+            if outcome.is_err() && (has_open || index + 1 < sealed.len()) {
+                checkpoint.wait(Duration::ZERO);
+            }
+            checkpoint.decide(outcome.clone());
+        }
+        if has_open {
+            let outcome = OnceLock::from(outcome.clone());
+            self.seal(open, Arc::new(Checkpoint { number: last, event: None, outcome }));
+        }
+        self.settle();
+        let mut state = self.state.lock();
+        if let (Err(error), false) = (&outcome, self.is_failing()) {
+            self.note_failure(&mut state, error);
+        }
+        self.is_failing.store(false, Release);
+    }
+
+    /// Settles every segment that has ended, without waiting for any.
+    pub(super) fn settle(self: &Arc<Self>) {
+        // A segment waits only for segments that were sealed before it, so this search ends.
+        let mut wanted: SmallVec<[_; 4]> = smallvec![(self.clone(), u64::MAX)];
+        while let Some((history, number)) = wanted.last() {
+            if history.settled() >= *number {
+                wanted.pop();
+                continue;
+            }
+            match history.settle_first() {
+                Turn::Settled => {}
+                Turn::Pending => return,
+                Turn::Behind(other, number) => wanted.push((other, number)),
+            }
+        }
+    }
+
+    fn settle_first(&self) -> Turn {
+        let first = self.state.lock().segments.front().map(|first| first.checkpoint.clone());
+        let Some(checkpoint) = first else {
+            return Turn::Pending;
+        };
+        if !checkpoint.wait(Duration::ZERO) {
+            return Turn::Pending;
+        }
+        // Declared after `checkpoint`, so that the event is destroyed outside the lock.
+        let mut state = self.state.lock();
+        let Some(first) = state.segments.front().filter(|_| self.settled() < checkpoint.number)
+        else {
+            return Turn::Settled;
+        };
+        if let Some((other, number)) = first.after.iter().find(|(it, at)| it.settled() < *at) {
+            return Turn::Behind(other.clone(), *number);
+        }
+        let entries = first.entries;
+        state.segments.pop_front();
+        let failure = checkpoint.outcome.get().and_then(|outcome| outcome.as_ref().err());
+        if failure.is_some() || !self.marks.are_none() {
+            self.marks.replay(&state.log.drain(..entries).collect::<Vec<_>>(), failure);
+        } else {
+            state.log.drain(..entries);
+        }
+        if let Some(failure) = failure {
+            self.note_failure(&mut state, failure);
+        }
+        if state.segments.is_empty() {
+            state.log.shrink_to(KEPT_ROOM);
+            state.segments.shrink_to(KEPT_ROOM);
+        }
+        self.advance(&mut state, checkpoint.number);
+        Turn::Settled
+    }
+
+    /// One failure is reported by many checkpoints, and is counted once.
+    fn note_failure(&self, state: &mut State, error: &Error) {
+        if !self.is_failing.swap(true, AcqRel) {
+            self.device.count_failure(error);
+            state.failure.get_or_insert_with(|| error.clone());
+        }
+    }
+
+    /// Lets go of what the commands up to `number` used, and then publishes that they are settled.
+    #[inline]
+    fn advance(&self, state: &mut State, number: u64) {
+        while let Some(first) = state.dropped.first_entry().filter(|it| *it.key() <= number) {
+            first.remove().iter().for_each(|dropped| self.let_go(dropped));
+        }
+        self.settled.store(number, Release);
+    }
+
+    fn let_go(&self, dropped: &Dropped) {
+        if dropped.streams.fetch_sub(1, AcqRel) == 1 {
+            self.bin.put(dropped.key);
+        }
+    }
+
+    /// Keeps a dropped resident until command `number` is settled.
+    pub(super) fn keep_until(&self, number: u64, dropped: &Arc<Dropped>) {
+        let mut state = self.state.lock();
+        if self.settled() >= number {
+            self.let_go(dropped);
+        } else {
+            state.dropped.entry(number).or_default().push(dropped.clone());
+        }
+    }
+
+    /// The number of the last command that a dropped resident waits for.
+    pub(super) fn last_awaited(&self) -> Option<u64> {
+        self.state.lock().dropped.last_key_value().map(|(number, _)| *number)
+    }
+
+    /// The failure that the program has not been told of, and a ticket for [`told`](Self::told).
+    #[inline]
+    pub(super) fn failure(&self) -> Option<(Error, u64)> {
+        let state = self.state.lock();
+        Some((state.failure.clone()?, state.failures_told))
+    }
+
+    /// The program has received the failure that came with `ticket`.
+    pub(super) fn told(&self, ticket: u64) {
+        let mut state = self.state.lock();
+        if state.failures_told == ticket {
+            (state.failure, state.failures_told) = (None, ticket + 1);
+        }
+    }
+}

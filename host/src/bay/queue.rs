@@ -1,0 +1,231 @@
+//! One stream as the bay has it: its gate, what is behind the gate, and its history.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use hotbay_plugin_api::DeviceKind;
+use rustc_hash::FxHashMap;
+
+use super::device::Device;
+use super::gate::{Door, Gate, Gated};
+use super::history::{Checkpoint, History, OpenSegment};
+use super::stalls::Stalls;
+use crate::backend::{Instance, StreamHandle};
+use crate::error::Result;
+use crate::observe::Tally;
+use crate::sync::{AtomicBool, AtomicU64};
+
+/// The longest that a wait stays inside a gate. A longer wait goes on at a checkpoint, outside.
+pub(super) const SLICE: Duration = Duration::from_millis(1);
+
+/// A stream records a checkpoint before the command that would take its open segment past this
+/// weight, in bytes moved by a CPU. That is about 100 µs of work, and is the most that a waiter
+/// waits for beyond the command that it conflicts with.
+pub(super) const SEGMENT_WEIGHT: usize = 1 << 20;
+/// A command weighs at least so much that a segment has no more than this many.
+pub(super) const SEGMENT_COMMANDS: usize = 64;
+/// A GPU moves about 64 times as many bytes as a CPU in the same time.
+const GPU_SHIFT: u32 = 6;
+
+/// Gives each stream, and each era of a buffer, a number that no other in the process has.
+pub(super) fn unique_number() -> u64 {
+    static NEXT: std::sync::atomic::AtomicU64 = std::sync::atomic::AtomicU64::new(1);
+    NEXT.fetch_add(1, Relaxed)
+}
+
+pub(crate) struct Queue {
+    pub(super) gate: Gate<Inside>,
+    pub(super) id: u64,
+    /// Its place in the register.
+    pub(super) index: usize,
+    pub(super) history: Arc<History>,
+    pub(super) device: Arc<Device>,
+    /// Written only inside the gate.
+    pub(super) tally: Arc<Tally>,
+    /// The program has dropped the stream.
+    pub(super) is_dropped: AtomicBool,
+    /// The release poller has a job for this stream.
+    pub(super) is_polled: AtomicBool,
+    stalls: Arc<Stalls>,
+}
+
+/// The number of a stream's latest read of a resident that other streams use too. Only that stream
+/// writes it, and it has cache lines of its own, so threads that read one buffer share nothing.
+#[repr(align(128))]
+pub(super) struct LastRead(pub(super) AtomicU64);
+
+/// What is behind a stream's gate.
+pub(super) struct Inside {
+    pub(super) instance: Arc<Instance>,
+    pub(super) handle: StreamHandle,
+    /// The number of the latest command.
+    pub(super) submitted: u64,
+    /// The number of the last command before the latest checkpoint.
+    sealed: u64,
+    /// The backend has been given something since it last said that the stream was idle.
+    is_dirty: bool,
+    has_ended: bool,
+    /// The weight that the open segment can still take.
+    room: usize,
+    weight_shift: u32,
+    pub(super) open: OpenSegment,
+    /// The residents that this stream shares with others, by place, with the era in which it was
+    /// ordered after their writer.
+    pub(super) reads: FxHashMap<u64, (u64, Arc<LastRead>)>,
+}
+
+/// How far a stream is from having settled some command.
+pub(super) enum Progress {
+    Settled,
+    /// It will be settled once this checkpoint has happened.
+    Before(Arc<Checkpoint>),
+    /// No checkpoint follows the command, and none could be recorded just now.
+    Unknown,
+}
+
+impl Queue {
+    pub(super) fn new(
+        index: usize,
+        (instance, handle): (Arc<Instance>, StreamHandle),
+        device: &Arc<Device>,
+        history: Arc<History>,
+        stalls: Arc<Stalls>,
+    ) -> Self {
+        let inside = Inside {
+            instance,
+            handle,
+            submitted: 0,
+            sealed: 0,
+            is_dirty: false,
+            has_ended: false,
+            room: SEGMENT_WEIGHT,
+            weight_shift: if device.facts().kind == DeviceKind::Gpu { GPU_SHIFT } else { 0 },
+            // With room for a whole segment of ops, no small call allocates.
+            open: OpenSegment { log: Vec::with_capacity(3 * SEGMENT_COMMANDS), after: Vec::new() },
+            reads: FxHashMap::default(),
+        };
+        Self {
+            gate: Gate::new(inside),
+            id: unique_number(),
+            index,
+            history,
+            device: device.clone(),
+            tally: device.meter.open_tally(),
+            is_dropped: AtomicBool::new(false),
+            is_polled: AtomicBool::new(false),
+            stalls,
+        }
+    }
+
+    /// Waits up to `timeout` for the backend, and returns whether the stream is idle with every
+    /// command settled.
+    #[inline]
+    pub(super) fn poll_idle(&self, inside: &mut Inside, timeout: Duration) -> bool {
+        if inside.is_dirty {
+            match inside.instance.wait_stream(inside.handle, timeout) {
+                Ok(false) => return false,
+                idle => self.history.found_idle(&mut inside.open, inside.submitted, idle.map(drop)),
+            }
+            (inside.is_dirty, inside.sealed, inside.room) =
+                (false, inside.submitted, SEGMENT_WEIGHT);
+        } else if self.history.settled() < inside.submitted {
+            self.history.settle();
+        }
+        self.history.settled() == inside.submitted
+    }
+
+    /// [`poll_idle`](Self::poll_idle), from outside. A call that stays inside the gate for all of
+    /// `timeout` counts as work.
+    pub(super) fn is_idle_within(&self, timeout: Duration) -> bool {
+        let inside = self.gate.bypass_within(timeout);
+        inside.is_some_and(|mut inside| self.poll_idle(&mut inside, timeout))
+    }
+
+    /// Ends the open segment: with no event if the stream is idle, and else at a new one.
+    pub(super) fn checkpoint(&self, inside: &mut Inside) -> Result<()> {
+        if inside.sealed < inside.submitted {
+            self.poll_idle(inside, Duration::ZERO);
+        }
+        if inside.sealed < inside.submitted {
+            let event = inside.instance.record(inside.handle)?;
+            let checkpoint = Checkpoint::at_event(inside.submitted, inside.instance.guard(), event);
+            self.history.seal(&mut inside.open, checkpoint);
+            (inside.sealed, inside.room) = (inside.submitted, SEGMENT_WEIGHT);
+        }
+        Ok(())
+    }
+
+    /// Finds out how far the stream is from command `number`, and records a checkpoint if none
+    /// follows that command. Only that takes the gate, for which it waits up to `timeout`.
+    pub(super) fn progress(&self, number: u64, timeout: Duration) -> Progress {
+        let look = || {
+            if self.history.settled() < number {
+                self.history.settle();
+            }
+            match self.history.checkpoint_after(number) {
+                Some(checkpoint) => Progress::Before(checkpoint),
+                None if self.history.settled() >= number => Progress::Settled,
+                None => Progress::Unknown,
+            }
+        };
+        if let known @ (Progress::Settled | Progress::Before(_)) = look() {
+            return known;
+        }
+        if let Some(mut inside) = self.gate.bypass_within(timeout)
+            && inside.sealed < number
+            && self.checkpoint(&mut inside).is_err()
+        {
+            // With no event to be had, only the end of the whole queue can tell.
+            self.poll_idle(&mut inside, timeout);
+        }
+        look()
+    }
+}
+
+impl Inside {
+    /// The share of a segment that a command of this weight takes.
+    #[inline(always)]
+    fn share(&self, weight: usize) -> usize {
+        (weight >> self.weight_shift).max(SEGMENT_WEIGHT / SEGMENT_COMMANDS)
+    }
+
+    /// Whether a command of this weight needs no checkpoint before it.
+    #[inline(always)]
+    pub(super) fn has_room_for(&self, weight: usize) -> bool {
+        self.share(weight) <= self.room
+    }
+
+    /// Gives the next number to a command that is about to go to the backend.
+    #[inline(always)]
+    pub(super) fn count_command(&mut self, weight: usize) {
+        self.room = self.room.saturating_sub(self.share(weight));
+        self.submitted += 1;
+        self.is_dirty = true;
+    }
+
+    /// Frees the memory of a stream that is dropped and idle, since buffers may go on naming it as
+    /// their writer. Returns true the first time.
+    pub(super) fn end(&mut self) -> bool {
+        (self.open, self.reads) = Default::default();
+        !std::mem::replace(&mut self.has_ended, true)
+    }
+}
+
+impl Gated for Queue {
+    fn door(&self) -> &Door {
+        &self.gate.door
+    }
+
+    fn drain(&self, timeout: Duration) -> bool {
+        self.gate.bypass_within(timeout).is_some_and(|mut inside| {
+            // If the backend hangs here, this thread keeps the stream's callers out.
+            let _stall = inside.is_dirty.then(|| self.stalls.watch(timeout));
+            self.poll_idle(&mut inside, timeout)
+        })
+    }
+
+    fn is_stream(&self) -> bool {
+        true
+    }
+}

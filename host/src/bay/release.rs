@@ -1,0 +1,218 @@
+//! Destroys what the program has dropped, once no queued work uses it. No drop waits for work.
+//!
+//! A dropped buffer or kernel waits in the history of each stream that still uses it, and goes to
+//! the bin when the last of them lets go. The program's own waits and allocations empty the bin,
+//! and the release poller does if the program makes no call.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
+use std::time::Duration;
+
+use super::Bay;
+use super::cells::{BufferCell, KernelCell};
+use super::history::Dropped;
+use super::key::Key;
+use super::queue::Queue;
+use super::register::{Phase, Register};
+use super::serving::Serving;
+use super::usage::Usage;
+use crate::backend::Handle;
+use crate::sync::AtomicUsize;
+use crate::time_limit::TimeLimit;
+
+impl Bay {
+    pub(crate) fn release_buffer(self: &Arc<Self>, cell: &BufferCell) {
+        if self.process.is_current()
+            && self.release_used(Key::Buffer(cell.index as usize), &cell.usage)
+        {
+            cell.device.meter.count_deferred_free();
+        }
+    }
+
+    pub(crate) fn release_kernel(self: &Arc<Self>, cell: &KernelCell) {
+        if self.process.is_current() {
+            self.release_used(Key::Kernel(cell.index), &cell.usage);
+        }
+    }
+
+    pub(crate) fn release_stream(self: &Arc<Self>, queue: &Arc<Queue>) {
+        if self.process.is_current() {
+            queue.is_dropped.store(true, Release);
+            if !self.advance(queue) {
+                self.poll_queue(queue);
+            }
+            self.empty_bin();
+        }
+    }
+
+    /// Returns whether queued work still uses the resident.
+    fn release_used(self: &Arc<Self>, key: Key, usage: &Usage) -> bool {
+        let mut users = usage.conflicts(true);
+        users.retain(|(queue, number)| {
+            queue.is_idle_within(Duration::ZERO);
+            queue.history.settled() < *number
+        });
+        if users.is_empty() {
+            self.bin.put(key);
+        } else {
+            let dropped = Arc::new(Dropped { key, streams: AtomicUsize::new(users.len()) });
+            for (queue, number) in &users {
+                queue.history.keep_until(*number, &dropped);
+                self.poll_queue(queue);
+            }
+        }
+        self.empty_bin();
+        !users.is_empty()
+    }
+
+    /// Learns what has ended on a stream, without waiting. Returns whether nothing that was dropped
+    /// waits for the stream any more, the stream itself included.
+    fn advance(&self, queue: &Queue) -> bool {
+        if !queue.is_dropped.load(Acquire) {
+            if let Some(number) = queue.history.last_awaited() {
+                queue.progress(number, Duration::ZERO);
+            }
+            return queue.history.last_awaited().is_none();
+        }
+        queue.history.settle();
+        let Some(mut inside) = queue.gate.bypass_within(Duration::ZERO) else { return false };
+        let is_idle = queue.poll_idle(&mut inside, Duration::ZERO);
+        if is_idle && inside.end() {
+            self.bin.put(Key::Stream(queue.index));
+        }
+        is_idle
+    }
+
+    /// Has the release poller follow a stream until nothing that was dropped waits for it.
+    fn poll_queue(self: &Arc<Self>, queue: &Arc<Queue>) {
+        if queue.is_polled.swap(true, SeqCst) {
+            return;
+        }
+        let (bay, polled) = (self.clone(), queue.clone());
+        let added = self.releases.add(move || {
+            // From here on, a new drop either starts a job of its own or is seen below.
+            polled.is_polled.store(false, SeqCst);
+            let is_done = bay.advance(&polled) || polled.is_polled.swap(true, SeqCst);
+            bay.empty_bin();
+            is_done
+        });
+        if added.is_err() {
+            // With no thread to be had, a later drop, wait or sweep does the work.
+            queue.is_polled.store(false, SeqCst);
+        }
+    }
+
+    /// Destroys what is in the bin. What cannot be destroyed yet is left to the release poller.
+    #[inline]
+    pub(super) fn empty_bin(self: &Arc<Self>) {
+        if !self.bin.is_empty() {
+            self.empty_full_bin();
+        }
+    }
+
+    fn empty_full_bin(self: &Arc<Self>) {
+        while self.destroy_one() {}
+        if !self.bin.is_empty() && !self.is_bin_polled.swap(true, SeqCst) {
+            let bay = self.clone();
+            let added = self.releases.add(move || {
+                bay.is_bin_polled.store(false, SeqCst);
+                bay.empty_bin();
+                true
+            });
+            if added.is_err() {
+                self.is_bin_polled.store(false, SeqCst);
+            }
+        }
+    }
+
+    /// Returns false if nothing can be destroyed now.
+    fn destroy_one(&self) -> bool {
+        let mut register = self.register.bypass();
+        if self.register.door.is_closed() {
+            return false;
+        }
+        let Some(key) = self.bin.take(|key| !register.is_in_abandoned_call(key)) else {
+            return false;
+        };
+        let (device, handle) = register.remove(key);
+        self.forget_marks(key);
+        let (serving, phase) = (register.serving.clone(), register.phase);
+        let guard = match (serving, handle) {
+            (Some(serving), Some(handle)) if phase == Phase::Changing => {
+                serving.instance.destroy_later([handle]);
+                None
+            }
+            (Some(serving), Some(handle)) => Some((serving.instance.guard(), handle)),
+            _ => None,
+        };
+        let ownerless = register.take_ownerless();
+        drop(register);
+        if let Some((instance, handle)) = guard
+            && let Err(error) = device.counted(instance.destroy(handle))
+        {
+            tracing::warn!(device = device.id(), "something dropped was not destroyed: {error}");
+        }
+        if let Some((serving, limit)) = ownerless {
+            unload(serving, limit);
+        }
+        true
+    }
+
+    fn forget_marks(&self, key: Key) {
+        if let Key::Buffer(index) = key {
+            self.marks.clear(index as u32);
+        }
+    }
+
+    /// Takes what is in the bin out of the register, and returns its handles. It calls no plugin.
+    pub(super) fn evict_bin(&self, register: &mut Register) -> Vec<Handle> {
+        let mut handles = Vec::new();
+        while let Some(key) = self.bin.take(|key| !register.is_in_abandoned_call(key)) {
+            handles.extend(register.remove(key).1);
+            self.forget_marks(key);
+        }
+        handles
+    }
+
+    /// Destroys what waited for this stream, as far as its work has ended.
+    pub(crate) fn sweep_stream(self: &Arc<Self>, queue: &Queue) {
+        if self.process.is_current() && queue.is_polled.load(Acquire) {
+            self.advance(queue);
+            self.empty_bin();
+        }
+    }
+
+    /// Destroys everything dropped whose work has ended. Returns whether nothing is left waiting.
+    pub(crate) fn sweep(self: &Arc<Self>) -> bool {
+        let queues: Vec<_> = self.register.bypass().queues().cloned().collect();
+        let waiting = queues.iter().filter(|queue| !self.advance(queue)).count();
+        self.empty_bin();
+        let register = self.register.bypass();
+        let serving = register.serving.as_ref().filter(|_| register.phase != Phase::Changing);
+        let instance = serving.map(|serving| serving.instance.guard());
+        drop(register);
+        if let Some(instance) = instance {
+            instance.destroy_leftovers();
+        }
+        waiting == 0 && self.bin.is_empty()
+    }
+
+    /// Has the release poller [`sweep`](Self::sweep) once, so that the caller calls no plugin.
+    pub(super) fn sweep_soon(self: &Arc<Self>) {
+        let bay = self.clone();
+        // With no thread to be had, the next health check sweeps.
+        let _ = self.releases.add(move || {
+            bay.sweep();
+            true
+        });
+    }
+}
+
+/// Unloads a backend that has outlived its host.
+pub(super) fn unload(serving: Arc<Serving>, limit: Duration) {
+    let unloaded = TimeLimit::new(limit).run("unloading", move |_| Ok(serving.instance.unload()));
+    match unloaded {
+        Ok(ending) => ending.unwrap_or_default().warn(),
+        Err(error) => tracing::warn!("a backend did not unload cleanly: {error}"),
+    }
+}

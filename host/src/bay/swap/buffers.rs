@@ -1,0 +1,165 @@
+//! Buffers in a swap. The next generation borrows each buffer's memory if it can, and else gets a
+//! copy.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
+
+use hotbay_plugin_api::ErrorKind;
+
+use super::attempt::Attempt;
+use super::rebuilt::Rebuilt;
+use crate::backend::{
+    BufferHandle, CallGuard, Description, DeviceHandle, Handle, Instance, Place, StreamHandle,
+};
+use crate::bay::Bay;
+use crate::bay::cells::BufferCell;
+use crate::bay::direct::PIECE;
+use crate::bay::queue::SLICE;
+use crate::bay::register::Register;
+use crate::error::{Code, Error, Result};
+use crate::time_limit::{Watch, cancelled};
+
+/// No plugin is called under the register's lock, so its buffers are read this many at a time.
+const BATCH: usize = 512;
+
+pub(super) struct MovedBuffers {
+    next: CallGuard,
+    /// The next generation's handle for each buffer, in the register's order.
+    handles: Vec<BufferHandle>,
+    /// The old and the new handles of the buffers that are borrowed.
+    lent: Vec<BufferHandle>,
+    adopted: Vec<BufferHandle>,
+    pub(super) bytes_copied: u64,
+}
+
+impl Drop for MovedBuffers {
+    fn drop(&mut self) {
+        self.next.destroy_later(self.handles.drain(..).map(Handle::Buffer));
+    }
+}
+
+impl MovedBuffers {
+    pub(super) fn prepare(
+        bay: &Bay,
+        attempt: &Attempt,
+        rebuilt: &Rebuilt,
+        watch: &Watch,
+    ) -> Result<Self> {
+        let register = bay.register.bypass();
+        let (count, places) = (register.buffers.len(), register.buffers.capacity());
+        // The ABI allows one handover call at a time, and an earlier swap's may still be stuck.
+        let can_lend = register.abandoned_calls.iter().all(|call| call.load(SeqCst) == 0);
+        drop(register);
+        let [handles, lent, adopted] = [(); 3].map(|()| Vec::with_capacity(count));
+        let next = rebuilt.next.instance().guard();
+        let mut moved = Self { next, handles, lent, adopted, bytes_copied: 0 };
+
+        let devices = bay.all_devices();
+        let on_next: Vec<_> =
+            devices.iter().map(|it| rebuilt.find(it).map(|it| it.handle)).collect();
+        let (mut batch, mut description) = (Vec::with_capacity(BATCH), Description::default());
+        for first in (0..places).step_by(BATCH) {
+            if moved.handles.len() == count {
+                break;
+            }
+            let register = bay.register.bypass();
+            batch.extend((first..first + BATCH).filter_map(|index| {
+                register.buffers.get(index).map(|it| (index, it.handle, it.size, it.device))
+            }));
+            drop(register);
+            for (index, handle, size, device) in batch.drain(..) {
+                watch.proceed()?;
+                let device = on_next[device].clone()?;
+                let borrowed = can_lend.then(|| {
+                    attempt.call_old(handle.0, watch, |old| {
+                        old.describe(handle, size, &mut description)
+                    })?;
+                    watch.proceed()?;
+                    moved.next.adopt(device, &description)
+                });
+                match borrowed {
+                    Some(Ok(adopted)) => {
+                        moved.handles.push(adopted);
+                        moved.lent.push(handle);
+                        moved.adopted.push(adopted);
+                    }
+                    Some(Err(error)) if error.kind() != ErrorKind::Unsupported => {
+                        return Err(error.about("handing a buffer over"));
+                    }
+                    _ => {
+                        let cell =
+                            bay.register.bypass().buffers.get(index).map(|it| it.cell.clone());
+                        let cell = cell.ok_or_else(|| cancelled("the swap"))?;
+                        let copied = moved.copy(attempt, &cell, device, watch);
+                        copied.map_err(|error| error.about("copying a buffer"))?;
+                    }
+                }
+            }
+        }
+        Ok(moved)
+    }
+
+    /// Copies a buffer through host memory.
+    fn copy(
+        &mut self,
+        attempt: &Attempt,
+        cell: &BufferCell,
+        device: DeviceHandle,
+        watch: &Watch,
+    ) -> Result<()> {
+        if cell.pins.load(Acquire) > 0 {
+            let help = "drop the view, or use builds that can hand memory over";
+            return Err(Error::new(Code::UNAVAILABLE, "the program has a view of it", help));
+        }
+        watch.proceed()?;
+        let (from, to) = (cell.handle(), self.next.alloc(device, cell.size, cell.kind, false)?);
+        self.handles.push(to);
+        let old_device = attempt.old.handle_of(&cell.device)?;
+        let mut bytes = vec![0; PIECE.min(cell.size)];
+        for offset in (0..cell.size).step_by(PIECE) {
+            let bytes = &mut bytes[..PIECE.min(cell.size - offset)];
+            attempt.call_old(from.0, watch, |old| {
+                on_own_stream(old, old_device, |stream| {
+                    old.download(stream, Place { buffer: from, offset }, bytes)
+                })
+            })?;
+            watch.proceed()?;
+            on_own_stream(&self.next, device, |stream| {
+                self.next.upload(stream, bytes, Place { buffer: to, offset })?;
+                while !self.next.wait_stream(stream, SLICE)? {}
+                Ok(())
+            })?;
+        }
+        self.bytes_copied += cell.size as u64;
+        Ok(())
+    }
+
+    /// Makes the next generation the owner of what it has borrowed.
+    pub(super) fn commit(mut self, bay: &Bay, attempt: &Attempt, watch: &Watch) -> Result<Self> {
+        let lent = Arc::new(std::mem::take(&mut self.lent));
+        attempt.commit(bay, lent, (&self.next, &self.adopted), watch).map(|()| self)
+    }
+
+    /// Points every buffer at the next generation, and returns the old handles.
+    pub(super) fn switch(
+        mut self,
+        register: &mut Register,
+    ) -> impl Iterator<Item = Handle> + use<> {
+        let mut handles = std::mem::take(&mut self.handles);
+        for ((_, entry), handle) in register.buffers.iter_mut().zip(&mut handles) {
+            entry.cell.handle.store(handle.0, Relaxed);
+            std::mem::swap(&mut entry.handle, handle);
+        }
+        handles.into_iter().map(Handle::Buffer)
+    }
+}
+
+/// Makes a stream for `work`, which leaves it idle, and destroys it afterwards.
+fn on_own_stream(
+    instance: &Instance,
+    device: DeviceHandle,
+    work: impl FnOnce(StreamHandle) -> Result<()>,
+) -> Result<()> {
+    let stream = instance.create_stream(device)?;
+    work(stream).and(instance.destroy(Handle::Stream(stream)))
+}

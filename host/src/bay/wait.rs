@@ -1,0 +1,168 @@
+//! Waiting for a stream, on the caller's thread or as a future.
+//!
+//! A wait brings no work, so it passes a closed door: a swap never makes one miss its deadline.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::Bay;
+use super::queue::{Inside, Progress, Queue, SLICE};
+use super::submit::CHECKPOINT_SLICE;
+use super::usage::Usage;
+use crate::error::Result;
+use crate::sync::{Instant, MutexGuard};
+use crate::task::{Reply, Task};
+use crate::time_limit::TimeLimit;
+
+const WHAT: &str = "the stream's work";
+
+/// A wait for the commands that a stream had when the wait first passed its gate.
+#[derive(Default)]
+struct Wait {
+    last: Option<u64>,
+}
+
+impl Wait {
+    /// Returns whether those commands are settled, after waiting up to `timeout`.
+    #[inline]
+    fn is_over(&mut self, queue: &Queue, timeout: Duration) -> Result<bool> {
+        queue.gate.door.check_running()?;
+        if let Some(mut inside) = queue.gate.bypass_within(timeout) {
+            let last = *self.last.get_or_insert(inside.submitted);
+            let has_later_work = inside.submitted > last;
+            // Only an idle wait takes a failure from the backend, so it is the first choice.
+            if queue.poll_idle(&mut inside, if has_later_work { Duration::ZERO } else { timeout }) {
+                return Ok(true);
+            }
+            if !has_later_work {
+                return Ok(false);
+            }
+        }
+        let progress = self.last.map(|last| queue.progress(last, Duration::ZERO));
+        Ok(matches!(progress, Some(Progress::Settled)))
+    }
+}
+
+/// Waits, outside the gate, until command `number` is settled.
+fn wait_for_command(queue: &Queue, number: u64, limit: &TimeLimit, since: Instant) -> Result<()> {
+    loop {
+        queue.gate.door.check_running()?;
+        let left = limit.length.saturating_sub(since.elapsed());
+        match queue.progress(number, left.min(SLICE)) {
+            Progress::Settled => return Ok(()),
+            Progress::Before(checkpoint) if checkpoint.wait(left.min(CHECKPOINT_SLICE)) => {}
+            _ => limit.check(since, WHAT)?,
+        }
+    }
+}
+
+/// Returns the failure of the stream's queued work that the program has not been told of, once.
+#[inline]
+fn tell_failure(queue: &Queue) -> Result<()> {
+    match queue.history.failure() {
+        Some((failure, ticket)) => {
+            queue.history.told(ticket);
+            Err(failure)
+        }
+        None => Ok(()),
+    }
+}
+
+impl Bay {
+    /// Waits for the work queued so far, and returns its first failure since the last wait.
+    pub(crate) fn synchronize(self: &Arc<Self>, queue: &Queue, timeout: Duration) -> Result<()> {
+        self.process.check()?;
+        let (mut wait, mut since) = (Wait::default(), None);
+        let refuse = |error| self.refuse(&queue.device, error);
+        while !wait.is_over(queue, timeout.min(SLICE)).map_err(refuse)? {
+            let (limit, since) = (TimeLimit::new(timeout), *since.get_or_insert_with(Instant::now));
+            limit.check(since, WHAT)?;
+            if let Some(last) = wait.last {
+                wait_for_command(queue, last, &limit, since)?;
+            }
+        }
+        queue.tally.count_wait();
+        self.empty_bin();
+        tell_failure(queue)
+    }
+
+    /// [`synchronize`](Self::synchronize), as a future that also waits while the door is not open.
+    pub(crate) fn synchronize_async(self: &Arc<Self>, queue: &Arc<Queue>) -> Task<()> {
+        let (queue, mut wait, mut ready_since) = (queue.clone(), Wait::default(), None);
+        self.poll_for_task(move |reply| {
+            match wait.is_over(&queue, Duration::ZERO) {
+                Ok(false) => return false,
+                Ok(true) => {}
+                Err(error) => {
+                    reply.send(Err(error));
+                    return true;
+                }
+            }
+            if queue.gate.door.holds_future(*ready_since.get_or_insert_with(Instant::now)) {
+                return false;
+            }
+            queue.tally.count_wait();
+            match queue.history.failure() {
+                // The failure stays with the stream unless the program takes this result.
+                Some((failure, ticket)) => {
+                    let history = queue.history.clone();
+                    reply.send_then(Err(failure), move || history.told(ticket));
+                }
+                None => reply.send(Ok(())),
+            }
+            true
+        })
+    }
+
+    /// Calls `look` now, and then from the poller's thread until it has answered the task and
+    /// returned true.
+    pub(super) fn poll_for_task(
+        self: &Arc<Self>,
+        mut look: impl FnMut(&Reply<()>) -> bool + Send + 'static,
+    ) -> Task<()> {
+        if let Err(error) = self.process.check() {
+            return Task::ready(Err(error));
+        }
+        let (task, reply) = Task::pair();
+        if look(&reply) {
+            return task;
+        }
+        let stalls = self.stalls.clone();
+        let added = self.waits.add(move || {
+            // If the backend hangs in a look, every other future on it is stuck too.
+            let _stall = stalls.watch(Duration::ZERO);
+            reply.cancel().is_raised() || look(&reply)
+        });
+        added.map_or_else(|error| Task::ready(Err(error)), |()| task)
+    }
+
+    /// Whether all queued work has ended. A failure is kept for the next wait.
+    pub(crate) fn is_idle(&self, queue: &Queue) -> Result<bool> {
+        self.process.check()?;
+        queue.gate.door.check_running().map_err(|error| self.refuse(&queue.device, error))?;
+        queue.tally.count_wait();
+        Ok(queue.poll_idle(&mut queue.gate.bypass(), Duration::ZERO))
+    }
+
+    /// Waits on the calling thread for the commands that conflict with a write, or a read.
+    pub(super) fn wait_for_users(&self, usage: &Usage, writes: bool) -> Result<()> {
+        usage.conflicts(writes).into_iter().try_for_each(|(queue, number)| {
+            wait_for_command(&queue, number, &TimeLimit::endless(), Instant::now())
+        })
+    }
+
+    /// Passes the gate at a moment when the stream is idle. A failure of earlier work is returned
+    /// instead.
+    pub(super) fn enter_idle<'q>(&self, queue: &'q Queue) -> Result<MutexGuard<'q, Inside>> {
+        loop {
+            let mut inside =
+                queue.gate.enter().map_err(|error| self.refuse(&queue.device, error))?;
+            if queue.poll_idle(&mut inside, SLICE) {
+                return tell_failure(queue).map(|()| inside);
+            }
+            let last = inside.submitted;
+            drop(inside);
+            wait_for_command(queue, last, &TimeLimit::endless(), Instant::now())?;
+        }
+    }
+}

@@ -1,0 +1,26 @@
+//! The locks, atomics, clock and threads that the bay's protocols are written in.
+//!
+//! In this crate's unit tests they belong to a model checker, which then chooses how the threads
+//! of the real code interleave.
+
+#[cfg(all(test, unix))]
+mod model;
+#[cfg(all(test, unix))]
+pub(crate) use model::*;
+#[cfg(not(all(test, unix)))]
+pub(crate) use {
+    parking_lot::{Condvar, Mutex, MutexGuard},
+    std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, AtomicUsize},
+    std::thread::{Builder, JoinHandle, sleep},
+    std::time::Instant,
+};
+
+use crate::error::{Code, Error, Result};
+
+/// Starts a named thread. A process that has no thread to spare gets an error, not a panic.
+pub(crate) fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
+    Builder::new().name(name.to_owned()).spawn(work).map_err(|error| {
+        let message = format!("a thread could not start: {error}");
+        Error::new(Code::UNAVAILABLE, message, "raise the limit on processes or memory")
+    })
+}
