@@ -199,7 +199,10 @@ fn a_swap_that_is_cancelled_at_any_moment_loses_nothing() {
         let cancel = Cancel::default();
         rig.play_two(false, || {
             thread::scope(|scope| {
-                scope.spawn(|| (after_a_while(), cancel.raise()));
+                scope.spawn(|| {
+                    (0..below(12)).for_each(|_| after_a_while());
+                    cancel.raise();
+                });
                 let swapped = rig.swap(&TimeLimit::until(&cancel));
                 assert!(swapped.err().is_none_or(|error| *error.code() == Code::CANCELLED));
             });
