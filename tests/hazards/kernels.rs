@@ -4,11 +4,10 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 
 use hotbay::{Code, Element, KernelSource, Language, Reduction, Stream, args, bf16, f16};
-use hotbay_test_support::{Ran, Site};
+use hotbay_test_support::{Ran, Site, block_on};
 use serde_json::{Value, json};
 
 use crate::bad_arrays::{npy, read_npy};
-use crate::racing_streams::block_on;
 use crate::{Rig, compile};
 
 fn map<T: Element, O: Element>(stream: &Stream, body: &str, values: &[T]) -> Vec<O> {

@@ -3,10 +3,9 @@
 use std::fs::File;
 
 use hotbay::{Code, Host, State, Step};
-use hotbay_test_support::{Events, Fixture, Site, answer_of, stream_on, wait_until};
+use hotbay_test_support::{Events, Fixture, Site, answer_of, block_on, stream_on, wait_until};
 use serde_json::json;
 
-use crate::racing_streams::block_on;
 use crate::unloading::mapped;
 use crate::{Rig, assert_mentions, code};
 
@@ -15,9 +14,7 @@ const STEPS: [Step; 5] = [Step::Load, Step::Initialize, Step::Start, Step::Stop,
 /// A host that starts nothing by itself and has no probe, so that every fault reaches it.
 fn by_hand(site: &Site, build: &Fixture) -> (Host, Events) {
     site.install("libfix.so", &build.bytes());
-    let builder =
-        Host::builder().plugin_dir(site.path("plugins")).config_file(site.path("config.json"));
-    Events::start(builder.builtin(false).auto_start(false))
+    Events::start(site.builder_without_trial().auto_start(false))
 }
 
 #[test]

@@ -6,11 +6,12 @@ use std::net::TcpStream;
 use std::process::Command;
 
 use hotbay::EventKind;
-use hotbay_test_support::{CPlugin, Fixture, PATIENCE, Ran, Running, Site, Traffic, wait_until};
+use hotbay_test_support::{
+    CPlugin, Fixture, PATIENCE, Ran, Running, Site, Traffic, block_on, wait_until,
+};
 use serde_json::{Value, json};
 
 use crate::Rig;
-use crate::racing_streams::block_on;
 
 struct Served {
     running: Running,

@@ -1,14 +1,12 @@
 //! Safe Rust cannot make two streams race, or free what queued work uses.
 
 use std::pin::pin;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
-use std::task::{Context, Poll, Wake};
-use std::thread::{self, Thread};
+use std::task::Context;
+use std::thread;
 use std::time::Duration;
 
 use hotbay::{Buffer, Code, Kernel, KernelSource, MemoryKind, Stream, args};
-use hotbay_test_support::{Site, stream_on};
+use hotbay_test_support::{Brake, Site, block_on, stream_on};
 use serde_json::json;
 
 use crate::{Rig, compile};
@@ -17,46 +15,6 @@ use crate::{Rig, compile};
 pub(crate) fn slow_kernel(stream: &Stream) -> Kernel {
     let body = "for (volatile int n = 0; n < 20000000; n++); out = value";
     compile(stream, &KernelSource::map(body).scalar::<u32>("value").output::<u32>("out"))
-}
-
-/// Holds a stream's queue still until it is dropped, so that no test depends on timing.
-pub(crate) struct Brake(Arc<AtomicU32>);
-
-impl Brake {
-    pub(crate) fn on(stream: &Stream) -> Self {
-        let body = "while (!__atomic_load_n((u32 *)flag, __ATOMIC_ACQUIRE)); out = 0";
-        let kernel =
-            compile(stream, &KernelSource::map(body).scalar::<u64>("flag").output::<u8>("out"));
-        let flag = Arc::new(AtomicU32::new(0));
-        // The kernel may read it at any time from now on.
-        let address = Arc::into_raw(flag.clone()) as u64;
-        stream.run(&kernel, 1, args![address, &mut stream.alloc::<u8>(1).unwrap()]).unwrap();
-        Self(flag)
-    }
-}
-
-impl Drop for Brake {
-    fn drop(&mut self) {
-        self.0.store(1, SeqCst);
-    }
-}
-
-/// The least that is a runtime.
-pub(crate) fn block_on<F: IntoFuture>(future: F) -> F::Output {
-    struct Unpark(Thread);
-    impl Wake for Unpark {
-        fn wake(self: Arc<Self>) {
-            self.0.unpark();
-        }
-    }
-    let (waker, mut future) =
-        (Arc::new(Unpark(thread::current())).into(), pin!(future.into_future()));
-    loop {
-        match future.as_mut().poll(&mut Context::from_waker(&waker)) {
-            Poll::Ready(output) => return output,
-            Poll::Pending => thread::park(),
-        }
-    }
 }
 
 /// The CPU plugin with enough workers for a brake to hold back only its own stream.
@@ -103,7 +61,7 @@ fn calls_return_before_their_work_ends() {
 #[test]
 fn uses_from_many_streams_run_in_the_order_of_the_calls() {
     let rig = rig();
-    // Past 63 streams, they share a mark.
+    // More streams than a word has bits.
     let streams: Vec<_> = (0..70).map(|_| stream_on(&rig.host, "cpu:0")).collect();
     for (first, second) in
         [(0, 1), (1, 69), (68, 69), (69, 0)].map(|(a, b)| (&streams[a], &streams[b]))

@@ -5,10 +5,9 @@ use std::time::Duration;
 
 use hotbay::plugin_api::{self as sdk, AllocRequest, Backend, Interfaces, Progress, Span};
 use hotbay::{Code, Criteria, DataType, DeviceFacts, DeviceKind, Language, OpName, Policy, State};
-use hotbay_test_support::{Events, Fixture, Site, stream_on};
+use hotbay_test_support::{Events, Fixture, Site, block_on, stream_on};
 use serde_json::json;
 
-use crate::racing_streams::block_on;
 use crate::{assert_mentions, code, listed};
 
 fn zoo() -> Site {

@@ -4,12 +4,11 @@
 use std::fs::{self, File};
 
 use hotbay::{EventKind, Stream, Subscription};
-use hotbay_test_support::{Fixture, answer_of, stream_on};
+use hotbay_test_support::{Brake, Fixture, answer_of, stream_on};
 use serde_json::json;
 use tokio::task::{spawn, yield_now};
 
 use crate::Rig;
-use crate::racing_streams::Brake;
 
 fn on_one_thread(test: impl Future<Output = ()>) {
     tokio::runtime::Builder::new_current_thread().build().unwrap().block_on(test);

@@ -8,7 +8,7 @@ use object::read::elf::ElfFile64;
 use object::{LittleEndian, Object, ObjectSection};
 use serde_json::{Value, json};
 
-use crate::{Site, built_library};
+use crate::{Site, Switch, built_library};
 
 static COMPILED: LazyLock<Vec<u8>> =
     LazyLock::new(|| std::fs::read(built_library("hotbay_fixture")).unwrap());
@@ -23,6 +23,12 @@ pub struct Fixture {
 }
 
 impl Fixture {
+    /// A fill with this value is queued as any other, writes the value, and then fails with the
+    /// code [`RUBBISH_CODE`](Self::RUBBISH_CODE).
+    pub const RUBBISH: u32 = 0xBAD_DA7A;
+    /// The code of the failure that a fill with [`RUBBISH`](Self::RUBBISH) queues.
+    pub const RUBBISH_CODE: &str = "rubbish";
+
     /// Version `1.<answer>.0`, whose [`answer_of`] is `answer`.
     pub fn new(answer: u64) -> Self {
         let mut capabilities = Capabilities::cpu_fallback();
@@ -38,6 +44,7 @@ impl Fixture {
         let script = json!({
             "answer": answer,
             "devices": [{}],
+            "threads": 2,
             "kernels": true,
             "kernel_cache": Site::kernel_cache(),
             "memory_limit": 0,
@@ -84,6 +91,24 @@ impl Fixture {
     /// Does `what` at each call of `at` while the file `switch` exists.
     pub fn fault_while(self, switch: &Path, at: &str, what: &str) -> Self {
         self.with(json!({ "at": at, "what": what, "switch": switch }))
+    }
+
+    /// Has the first call of `at` that finds `switch` on hang until it is off.
+    pub fn hang_once(self, switch: &Switch, at: &str) -> Self {
+        self.with(json!({ "at": at, "what": "hang", "switch": switch.path(), "once": true }))
+    }
+
+    /// [`hang_once`](Self::hang_once), among the calls that follow the first call of `since`.
+    pub fn hang_once_since(self, since: &str, switch: &Switch, at: &str) -> Self {
+        let mut build = self.hang_once(switch, at);
+        let fault = build.script["faults"].as_array_mut().unwrap().last_mut().unwrap();
+        fault["since"] = json!(since);
+        build
+    }
+
+    /// Has `switch` count the calls of `at` while it is on.
+    pub fn count(self, switch: &Switch, at: &str) -> Self {
+        self.fault_while(switch.path(), at, "count")
     }
 
     /// The plugin file.

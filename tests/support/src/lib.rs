@@ -1,20 +1,29 @@
 //! What the end-to-end tests share: a folder to work in, plugin files, and the real command.
 
+mod background;
+mod brake;
 mod c_plugin;
 mod command;
 mod events;
 mod fixture;
+mod own_process;
 mod site;
+mod switch;
 mod traffic;
+mod watchdog;
 
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
+pub use background::{Background, block_on};
+pub use brake::Brake;
 pub use c_plugin::CPlugin;
 pub use command::{Ran, Running, hotbay_path};
 pub use events::Events;
 pub use fixture::{Fixture, answer_of, with_section};
+pub use own_process::{in_own_process, in_own_process_under, thread_count};
 pub use site::Site;
+pub use switch::{Switch, SwitchedOn};
 pub use traffic::{Traffic, stream_on};
 
 /// How long a test waits for something that should happen before it fails.

@@ -1,5 +1,6 @@
 //! One test's own folders.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -11,6 +12,9 @@ use tempfile::TempDir;
 use crate::{Events, Ran, Running, built_library, hotbay_path};
 
 /// A plugin directory, a config file, and places for caches and private copies.
+///
+/// Dropping it fails the test if a [`Fixture`](crate::Fixture) that ran from it saw the host break
+/// one of the ABI's rules.
 pub struct Site(TempDir);
 
 impl Site {
@@ -67,9 +71,13 @@ impl Site {
 
     /// A host on this site that probes with the real command and has no built-in backend.
     pub fn builder(&self) -> Builder {
-        let builder =
-            Host::builder().plugin_dir(self.path("plugins")).config_file(self.path("config.json"));
-        builder.builtin(false).probe_command(hotbay_path(), &[])
+        self.builder_without_trial().probe_command(hotbay_path(), &[])
+    }
+
+    /// [`builder`](Self::builder) with no trial in a child process, so every fault reaches the host.
+    pub fn builder_without_trial(&self) -> Builder {
+        let builder = Host::builder().builtin(false);
+        builder.plugin_dir(self.path("plugins")).config_file(self.path("config.json"))
     }
 
     /// Starts [`builder`](Self::builder), watching, and waits for its first scan to settle.
@@ -111,5 +119,30 @@ impl Site {
     /// Starts `hotbay run --json` with more arguments.
     pub fn serve(&self, args: &[&str]) -> Running {
         Running::start(&mut self.command(&[&["run", "--json"], args].concat()))
+    }
+
+    /// Asserts that no fixture has seen the host break one of the ABI's rules so far.
+    #[track_caller]
+    pub fn assert_rules_kept(&self) {
+        if let Some(report) = self.broken_rules() {
+            panic!("{report}");
+        }
+    }
+
+    fn broken_rules(&self) -> Option<String> {
+        let lines = fs::read_to_string(self.path("broken-rules")).ok()?;
+        let distinct: BTreeSet<_> = lines.lines().collect();
+        Some(format!("the host broke the ABI's rules: {distinct:#?}"))
+    }
+}
+
+impl Drop for Site {
+    fn drop(&mut self) {
+        if !std::thread::panicking() {
+            self.assert_rules_kept();
+        } else if let Some(report) = self.broken_rules() {
+            // It may be the cause of the failure that is under way.
+            eprintln!("{report}");
+        }
     }
 }
