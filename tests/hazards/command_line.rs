@@ -158,14 +158,22 @@ fn bench_reports_the_benchmarks_that_were_asked_for() {
     assert!(results[0]["median_seconds"].as_f64() > Some(0.0));
     assert!(site.run(&["bench", "--only", "nothing"]).exits(2).stderr.contains("call-bare"));
 
-    let names = ["call-bare", "call-host", "matmul-f64-64", "launch-and-wait", "start-warm"];
+    let names = [
+        "call-bare",
+        "call-host",
+        "call-shared-2-threads",
+        "call-shared-10-streams",
+        "matmul-f64-64",
+        "launch-and-wait",
+        "start-warm",
+    ];
     let flags = names.map(|name| format!("--only={name}"));
     let args: Vec<_> =
         ["bench", "--json"].into_iter().chain(flags.iter().map(AsRef::as_ref)).collect();
     let results = site.run(&args).exits(0).json();
     let found: Vec<_> = results.as_array().unwrap().iter().map(|row| &row["name"]).collect();
     assert_eq!(found, names);
-    assert_eq!(results[2]["flops"], 2 * 64 * 64 * 64);
+    assert_eq!(results[4]["flops"], 2 * 64 * 64 * 64);
 }
 
 #[test]
@@ -175,6 +183,13 @@ fn bench_leaves_out_what_a_device_lacks_and_fails_on_a_wrong_result() {
     let ran = site.run(&["bench", "--json", "--no-builtin", "--only", "matmul-f32-64"]).exits(1);
     assert_eq!(ran.json()["error"]["code"], "unsupported");
     assert!(ran.stderr.contains("matmul-f32-64 was left out"), "{ran:?}");
+
+    let ran = site.run(&["bench", "--no-builtin", "--only", "beside", "--only", "shared"]).exits(1);
+    for name in
+        ["call-shared-10000-streams", "request-beside-queue", "request-beside-queue-swapping"]
+    {
+        assert!(ran.stderr.contains(&format!("{name} was left out")), "{ran:?}");
+    }
 
     // It passes its known answers, and goes wrong later.
     site.install("libfix.so", &Fixture::new(1).fault_after(100, "arithmetic", "fault").bytes());

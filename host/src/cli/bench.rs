@@ -3,6 +3,7 @@
 mod arrays;
 mod calls;
 mod clock;
+mod requests;
 mod start;
 mod swaps;
 
@@ -17,10 +18,15 @@ use crate::{Common, Outcome};
 
 type Benchmark = fn(&Setting) -> Result<Figure>;
 
-const BENCHMARKS: [(&str, Benchmark); 21] = [
+const BENCHMARKS: [(&str, Benchmark); 26] = [
     ("call-bare", calls::bare),
     ("call-host", |setting| calls::hosted(setting, 1)),
     ("call-host-2-threads", |setting| calls::hosted(setting, 2)),
+    ("call-shared-2-threads", |setting| calls::shared_by_threads(setting, 2)),
+    ("call-shared-10-streams", |setting| calls::shared_by_streams(setting, 10)),
+    ("call-shared-10000-streams", |setting| calls::shared_by_streams(setting, 10_000)),
+    ("request-beside-queue", |setting| requests::beside_queue(setting, false)),
+    ("request-beside-queue-swapping", |setting| requests::beside_queue(setting, true)),
     ("swap-pause-4mib", |setting| swaps::pause(setting, 1000, 4 << 20)),
     ("swap-pause-4gib", |setting| swaps::pause(setting, 1000, 4 << 30)),
     ("swap-pause-100k-buffers", |setting| swaps::pause(setting, 100_000, 4 << 20)),

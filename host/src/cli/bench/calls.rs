@@ -4,13 +4,15 @@ use std::sync::Barrier;
 use std::time::Duration;
 
 use hotbay::plugin_api::abi;
-use hotbay::{Code, DataType, Error, OpName, Result};
+use hotbay::{Buffer, Code, DataType, Error, OpName, Result, Stream};
 
 use super::{Figure, Setting, clock, ensure_right, left_out};
 use crate::check::{self, Checked, Rig, Stop};
 
 /// Calls between two looks at the clock. The work is waited for after each such batch.
 const BATCH: u32 = 10_000;
+/// Calls that one stream makes before the next takes its turn.
+const BURST: u32 = 100;
 const TERMS: [f32; 2] = [1.25, 2.5];
 const SUM: f32 = TERMS[0] + TERMS[1];
 
@@ -18,16 +20,39 @@ fn per_call(batch: Duration) -> Figure {
     Figure { seconds: batch.as_secs_f64() / f64::from(BATCH), work: None }
 }
 
-/// Through the public API, on `threads` threads that each have a stream. The slowest counts.
+type Terms = (Buffer<f32>, Buffer<f32>);
+
+fn upload_terms(stream: &Stream) -> Result<Terms> {
+    Ok((stream.upload(&TERMS[..1])?, stream.upload(&TERMS[1..])?))
+}
+
+/// Through the public API, on `threads` threads that each have a stream and their own terms.
 pub fn hosted(setting: &Setting, threads: usize) -> Result<Figure> {
+    on_threads(setting, threads, None)
+}
+
+/// As [`hosted`], but all threads read the same terms, which another stream uploaded.
+pub fn shared_by_threads(setting: &Setting, threads: usize) -> Result<Figure> {
+    on_threads(setting, threads, Some(&upload_terms(&setting.stream)?))
+}
+
+/// The slowest thread counts.
+fn on_threads(setting: &Setting, threads: usize, shared: Option<&Terms>) -> Result<Figure> {
     let together = Barrier::new(threads);
     let caller = || {
         together.wait();
         let stream = setting.stream.context().create_stream()?;
-        let (a, b) = (stream.upload(&TERMS[..1])?, stream.upload(&TERMS[1..])?);
+        let own;
+        let (a, b) = match shared {
+            Some(terms) => terms,
+            None => {
+                own = upload_terms(&stream)?;
+                &own
+            }
+        };
         let mut out = stream.alloc_zeroed(1)?;
         let median = clock::median(|| {
-            (0..BATCH).try_for_each(|_| stream.add(&a, &b, &mut out))?;
+            (0..BATCH).try_for_each(|_| stream.add(a, b, &mut out))?;
             stream.synchronize()
         })?;
         ensure_right(stream.download(&out)? == [SUM], "the sum is wrong").map(|()| median)
@@ -38,6 +63,33 @@ pub fn hosted(setting: &Setting, threads: usize) -> Result<Figure> {
         ended.collect::<Result<Vec<_>>>()
     });
     Ok(per_call(medians?.into_iter().max().unwrap_or_default()))
+}
+
+/// On one thread, whose `count` streams take turns. All of them read the same terms, which another
+/// stream uploaded, and have read them once before the clock starts.
+pub fn shared_by_streams(setting: &Setting, count: usize) -> Result<Figure> {
+    let (a, b) = upload_terms(&setting.stream)?;
+    let reader = |_| {
+        let stream = setting.stream.context().create_stream()?;
+        let mut out = stream.alloc_zeroed(1)?;
+        stream.add(&a, &b, &mut out)?;
+        stream.synchronize().map(|()| (stream, out))
+    };
+    let mut readers = (0..count).map(reader).collect::<Result<Vec<_>>>()?;
+    let mut turns = 0..0;
+    let median = clock::median(|| {
+        turns = turns.end..turns.end + (BATCH / BURST) as usize;
+        for turn in turns.clone() {
+            let (stream, out) = &mut readers[turn % count];
+            (0..BURST).try_for_each(|_| stream.add(&a, &b, &mut *out))?;
+        }
+        // One wait for each turn, so that a batch has as many whatever the number of streams.
+        turns.clone().try_for_each(|turn| readers[turn % count].0.synchronize())
+    })?;
+    for (stream, out) in &readers {
+        ensure_right(stream.download(out)? == [SUM], "the sum is wrong")?;
+    }
+    Ok(per_call(median))
 }
 
 /// Straight through the plugin's table, on an instance of its own.
