@@ -2,11 +2,11 @@
 
 use std::fs::{self, File};
 
-use hotbay::{Buffer, Code, KernelSource, MemoryKind, args};
+use hotbay::{Buffer, Code, MemoryKind, args};
 use hotbay_test_support::{CPlugin, Fixture, Site, Traffic, answer_of, stream_on, wait_until};
 use serde_json::json;
 
-use crate::{Rig, assert_mentions, code, compile};
+use crate::{Rig, assert_mentions, code, compile, named_kernel};
 
 fn contents(index: u32) -> Vec<u32> {
     (0..1 + index * index * 1000).map(|n| n ^ index).collect()
@@ -14,12 +14,12 @@ fn contents(index: u32) -> Vec<u32> {
 
 impl Rig {
     /// Twelve buffers, from 4 bytes to 484 KB.
-    fn stock(&self) -> Vec<Buffer<u32>> {
+    pub(crate) fn stock(&self) -> Vec<Buffer<u32>> {
         (0..12).map(|index| self.stream.upload(&contents(index)).unwrap()).collect()
     }
 
     #[track_caller]
-    fn assert_intact(&self, stock: &[Buffer<u32>]) {
+    pub(crate) fn assert_intact(&self, stock: &[Buffer<u32>]) {
         for (index, buffer) in (0..).zip(stock) {
             assert!(self.stream.download(buffer).unwrap() == contents(index), "buffer {index}");
         }
@@ -32,9 +32,7 @@ fn a_fault_at_any_step_changes_nothing() {
         Fixture::new(1).fault_while(&site.path("mute"), "describe", "fault")
     });
     let (stock, traffic) = (rig.stock(), Traffic::on(&rig.host, "fix:0"));
-    let mut source = KernelSource::map("out = 5").output::<u32>("out");
-    source.name = "mine".to_owned();
-    let kernel = compile(&rig.stream, &source);
+    let kernel = compile(&rig.stream, &named_kernel("mine"));
     let mut pinned = rig.stream.context().alloc_in::<u32>(MemoryKind::Pinned, 1).unwrap();
     let event = rig.stream.record().unwrap();
 

@@ -5,27 +5,40 @@ mod bad_arrays;
 mod bad_config;
 mod bad_files;
 mod bad_manifests;
+mod cancelled_tasks;
 mod careless_callers;
 mod command_line;
+mod crowded_futures;
+mod deep_queues;
 mod deployment;
 mod failed_swaps;
+mod forked_children;
+mod frozen_swaps;
 mod handles_across_swaps;
+mod hidden_pauses;
 mod hostile_constructors;
 mod ill_devices;
 mod kernels;
 mod lifecycle;
+mod lost_failures;
 mod missing_libraries;
 mod monitoring;
 mod needless_allocation;
+mod needless_waits;
+mod outlived_hosts;
+mod overlapping_calls;
+mod piled_up_memory;
 mod process_limits;
 mod racing_streams;
 mod selection;
+mod slow_rebuilds;
 mod staging;
 mod stalled_runtimes;
 mod unloading;
+mod vanished_ids;
 mod wrong_arithmetic;
 
-use hotbay::{Host, Kernel, KernelSource, Stream};
+use hotbay::{Host, Kernel, KernelSource, PluginStatus, Stream};
 use hotbay_test_support::{Events, Fixture, Site, stream_on};
 use serde_json::{Value, json};
 
@@ -60,6 +73,21 @@ impl Rig {
         Self::fixture(json!({}), |_| Fixture::new(1))
     }
 
+    /// A fixture whose host swaps only in [`reload`](Host::reload) and makes no trial, so that
+    /// every fault reaches it. It checks health only in a refresh, and has a worker for each of
+    /// several brakes.
+    fn manual(site: Site, config: Value, build: Fixture) -> Self {
+        site.configure(quiet(config));
+        site.install("libfix.so", &build.script("threads", json!(4)).bytes());
+        let (host, events) = Events::start(site.builder_without_trial());
+        Self { stream: stream_on(&host, "fix:0"), host, events, site }
+    }
+
+    /// [`manual`](Self::manual), with no fault and the usual deadlines.
+    fn manual_plain() -> Self {
+        Self::manual(Site::new(), json!({}), Fixture::new(1))
+    }
+
     fn start(site: Site, device: &str) -> Self {
         let (host, events) = site.host();
         Self { stream: stream_on(&host, device), host, events, site }
@@ -73,6 +101,31 @@ impl Rig {
     fn answer(&self) -> u64 {
         hotbay_test_support::answer_of(&self.stream).unwrap()
     }
+
+    /// Another stream on the same device.
+    fn new_stream(&self) -> Stream {
+        self.stream.context().create_stream().unwrap()
+    }
+
+    /// The status of the only plugin.
+    fn status(&self) -> PluginStatus {
+        self.host.status().plugins.remove(0)
+    }
+}
+
+/// `config`, with no health check and no retry unless it asks for them.
+fn quiet(mut config: Value) -> Value {
+    for key in ["health_seconds", "retry_seconds"] {
+        config.as_object_mut().unwrap().entry(key).or_insert(json!(1e6));
+    }
+    config
+}
+
+/// A kernel that stores 5, and that the fixture's script knows by `name`.
+fn named_kernel(name: &str) -> KernelSource {
+    let mut source = KernelSource::map("out = 5").output::<u32>("out");
+    source.name = name.to_owned();
+    source
 }
 
 fn compile(stream: &Stream, source: &KernelSource) -> Kernel {

@@ -3,7 +3,8 @@
 use std::fs;
 use std::sync::Barrier;
 
-use hotbay_test_support::{CPlugin, Fixture, Site, answer_of, stream_on};
+use hotbay::args;
+use hotbay_test_support::{Brake, CPlugin, Fixture, Site, answer_of, stream_on};
 use serde_json::json;
 
 use crate::Rig;
@@ -78,6 +79,24 @@ fn a_plugin_whose_thread_lives_on_is_retained() {
     assert!(retained["reason"].as_str().unwrap().contains("thread"));
     assert_eq!((&retained["generation"], rig.answer(), mapped(&rig.site)), (&json!(1), 2, 2));
     assert_eq!(rig.host.status().plugins[0].retained, 1);
+}
+
+#[test]
+fn what_is_dropped_during_a_swap_does_not_have_a_healthy_build_retained() {
+    let mut rig = Rig::manual(Site::new(), json!({ "drain_seconds": 1e6 }), Fixture::new(1));
+    let brake = Brake::on(&rig.stream);
+    let (swap, held) = rig.swap_until_a_call_is_held();
+    // A buffer is dropped while its stream is inside a call, and then the stream goes too.
+    let passing = rig.new_stream();
+    let buffer = passing.upload(&[1_u8]).unwrap();
+    // SAFETY: the closure uses no address, and only drops a handle.
+    unsafe { passing.lease(args![], |_| drop(buffer)) }.unwrap();
+    drop((passing, brake));
+    swap.wait().unwrap();
+    held.call.join().unwrap();
+    rig.events.expect_state("unloaded");
+    assert_eq!(rig.events.all("retained"), [] as [serde_json::Value; 0]);
+    assert_eq!((rig.status().retained, mapped(&rig.site)), (0, 1));
 }
 
 #[test]
