@@ -30,6 +30,8 @@ mod overlapping_calls;
 mod piled_up_memory;
 mod process_limits;
 mod racing_streams;
+mod random_cancellations;
+mod random_failures;
 mod selection;
 mod slow_rebuilds;
 mod staging;
@@ -119,6 +121,13 @@ fn quiet(mut config: Value) -> Value {
         config.as_object_mut().unwrap().entry(key).or_insert(json!(1e6));
     }
     config
+}
+
+/// Has a property test run the same cases every time, and shrink a failure for a short while only.
+fn seeded(cases: u32) -> proptest::test_runner::Config {
+    use proptest::test_runner::{Config, RngSeed};
+    let config = Config { cases, rng_seed: RngSeed::Fixed(1), ..Config::default() };
+    Config { failure_persistence: None, max_shrink_time: 10_000, ..config }
 }
 
 /// A kernel that stores 5, and that the fixture's script knows by `name`.
