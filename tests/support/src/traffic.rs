@@ -14,9 +14,13 @@ pub fn stream_on(host: &Host, id: &str) -> Stream {
 }
 
 const LEN: usize = 400;
+/// Additions for each element in the slow kernel, which so takes a fraction of a millisecond.
+const TURNS: u32 = 2000;
 
-/// Two threads that compute on long-lived buffers, and now and then allocate, free, compile, make
-/// streams and start threads that exit. A failed call or a wrong answer fails the test.
+/// Two threads that compute on long-lived buffers, one of which they share. Each queues work that
+/// takes a while, reads its result on a second stream, and drops buffers that the work still uses.
+/// Now and then they compile, make streams and start threads that exit. A failed call or a wrong
+/// answer fails the test.
 pub struct Traffic {
     stop: Arc<AtomicBool>,
     threads: Vec<(Arc<AtomicU64>, JoinHandle<()>)>,
@@ -27,11 +31,12 @@ impl Traffic {
     pub fn on(host: &Host, id: &str) -> Self {
         let (accelerator, stop) =
             (host.accelerators().by_id(id).unwrap(), Arc::<AtomicBool>::default());
+        let ones = Arc::new(stream_on(host, id).upload(&[1.0_f32; LEN]).unwrap());
         let spawn = |_| {
             let (accelerator, stop, rounds) =
                 (accelerator.clone(), stop.clone(), Arc::<AtomicU64>::default());
-            let counter = rounds.clone();
-            (rounds, thread::spawn(move || work(&accelerator, &stop, &counter).unwrap()))
+            let (counter, ones) = (rounds.clone(), ones.clone());
+            (rounds, thread::spawn(move || work(&accelerator, &ones, &stop, &counter).unwrap()))
         };
         let traffic = Self { threads: (0..2).map(spawn).collect(), stop };
         traffic.goes_on();
@@ -66,13 +71,20 @@ impl Drop for Traffic {
     }
 }
 
-fn work(accelerator: &Accelerator, stop: &AtomicBool, rounds: &AtomicU64) -> Result<()> {
+fn work(
+    accelerator: &Accelerator,
+    ones: &Buffer<f32>,
+    stop: &AtomicBool,
+    rounds: &AtomicU64,
+) -> Result<()> {
     let context = accelerator.create_context()?;
-    let source = KernelSource::map("out = x + i").input::<f32>("x").output::<f32>("out");
+    // The CPU backend never runs a body with a loop inside the call, however few its elements.
+    let source = KernelSource::map("out = x + i; for (u32 n = 0; n < turns; n++) out += 1");
+    let source = source.scalar::<u32>("turns").input::<f32>("x").output::<f32>("out");
     // SAFETY: the body touches only its own elements.
     let compile = || unsafe { context.compile(&source) };
-    let (stream, kernel) = (context.create_stream()?, compile()?);
-    let (ones, mut count) = (stream.upload(&[1.0_f32; LEN])?, stream.alloc_zeroed::<f32>(LEN)?);
+    let (stream, side, kernel) = (context.create_stream()?, context.create_stream()?, compile()?);
+    let (mut count, mut out) = (stream.alloc_zeroed::<f32>(LEN)?, stream.alloc::<f32>(LEN)?);
     // Large enough to be whole pages, which are handed over in another way.
     let big = stream.upload(&(0..100_000).collect::<Vec<u32>>())?;
     while !stop.load(Relaxed) {
@@ -80,14 +92,16 @@ fn work(accelerator: &Accelerator, stop: &AtomicBool, rounds: &AtomicU64) -> Res
         if round.is_multiple_of(1000) {
             stream.fill(&mut count, 0.0)?;
         }
-        stream.axpy(1.0, &ones, &mut count)?;
+        stream.axpy(1.0, ones, &mut count)?;
         let expected = (round % 1000 + 1) as f32;
-        check(&stream, &kernel, (&ones, &count), expected)?;
+        check([&stream, &side], &kernel, (ones, &count, &mut out), expected)?;
         let at = round as usize * 7919 % 100_000;
         assert_eq!(stream.download(big.slice(at..=at)?)?, [at as u32]);
         if round % 8 == 1 {
-            let visitor =
-                || check(&context.create_stream()?, &compile()?, (&ones, &count), expected);
+            let visitor = || {
+                let streams = [&context.create_stream()?, &stream];
+                check(streams, &compile()?, (ones, &count, &mut out), expected)
+            };
             thread::scope(|scope| scope.spawn(visitor).join().unwrap())?;
         }
         rounds.store(round + 1, Relaxed);
@@ -97,19 +111,21 @@ fn work(accelerator: &Accelerator, stop: &AtomicBool, rounds: &AtomicU64) -> Res
     Ok(())
 }
 
+/// Passes a result from the first stream to the second and back, and checks it.
 fn check(
-    stream: &Stream,
+    [first, second]: [&Stream; 2],
     kernel: &Kernel,
-    (ones, count): (&Buffer<f32>, &Buffer<f32>),
+    (ones, count, out): (&Buffer<f32>, &Buffer<f32>, &mut Buffer<f32>),
     expected: f32,
 ) -> Result<()> {
-    let (mut product, mut out) = (stream.alloc::<f32>(LEN)?, stream.alloc::<f32>(LEN)?);
-    stream.matmul(Matmul::new(20, 20, 20), ones, count, &mut product)?;
-    stream.run(kernel, LEN, args![&product, &mut out])?;
+    let (mut product, mut slow) = (first.alloc::<f32>(LEN)?, first.alloc::<f32>(LEN)?);
+    first.matmul(Matmul::new(20, 20, 20), ones, count, &mut product)?;
+    first.run(kernel, LEN, args![TURNS, &product, &mut slow])?;
+    second.copy(&slow, &mut *out)?;
     // Most likely while the work is still queued.
-    drop(product);
-    stream.record()?.wait()?;
-    let wanted: Vec<_> = (0..LEN).map(|i| 20.0 * expected + i as f32).collect();
-    assert_eq!(stream.download(&out)?, wanted);
+    drop((product, slow));
+    first.record()?.wait()?;
+    let wanted: Vec<_> = (0..LEN).map(|i| 20.0 * expected + (i as u32 + TURNS) as f32).collect();
+    assert_eq!(first.download(&*out)?, wanted);
     Ok(())
 }
