@@ -17,6 +17,7 @@ mod frozen_swaps;
 mod handles_across_swaps;
 mod hidden_pauses;
 mod hostile_constructors;
+mod idle_exercise;
 mod ill_devices;
 mod kernels;
 mod lifecycle;

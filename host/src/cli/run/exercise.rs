@@ -1,6 +1,10 @@
 //! `run --exercise`: steady traffic whose every answer is checked against plain Rust.
 //!
 //! All values are small whole numbers, so every correct backend gives exactly the same results.
+//!
+//! Each thread has two streams. On one it checks small ops. On the other it queues copies that are
+//! too large to end within the call, so that a swap finds queued work to drain, streams that wait
+//! for each other, and dropped buffers that are still in use.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -23,22 +27,30 @@ const WINDOW: usize = SIDE * SIDE;
 const BUFFER: usize = 4 << 20;
 /// The contents repeat with this period, a prime, so that a shifted read is noticed.
 const PERIOD: usize = 8191;
+/// Elements in the buffer that all threads read. Copying it is queued even on the CPU.
+const SHARED: usize = 1 << 18;
+/// How many copies of it each round queues.
+const COPIES: usize = 8;
 
 #[derive(Default)]
 pub struct Summary {
     calls: u64,
     failed: u64,
     wrong: u64,
+    /// Reads that came while the write that they needed was still queued on another stream.
+    queued: u64,
+    /// Buffers that were dropped while queued work still used them.
+    deferred_frees: u64,
     longest_call: Duration,
 }
 
 impl Summary {
     /// Prints it, and returns whether all was well.
     pub fn report(&self, swaps: u64, out: &Output) -> bool {
-        let Self { calls, failed, wrong, longest_call } = *self;
-        let keys = json!({ "calls": calls, "failed": failed, "wrong": wrong, "swaps": swaps, "longest_call_seconds": longest_call.as_secs_f64() });
+        let Self { calls, failed, wrong, queued, deferred_frees, longest_call } = *self;
+        let keys = json!({ "calls": calls, "failed": failed, "wrong": wrong, "swaps": swaps, "queued": queued, "deferred_frees": deferred_frees, "longest_call_seconds": longest_call.as_secs_f64() });
         let plural = if swaps == 1 { "" } else { "s" };
-        out.event("summary", keys, &format!("{calls} calls, {failed} failed, {wrong} wrong, {swaps} swap{plural}, the longest call {longest_call:.1?}"));
+        out.event("summary", keys, &format!("{calls} calls, {failed} failed, {wrong} wrong, {swaps} swap{plural}, the longest call {longest_call:.1?}; {queued} reads behind queued work, {deferred_frees} deferred frees"));
         failed == 0 && wrong == 0
     }
 
@@ -82,8 +94,10 @@ impl Exercise {
     /// Returns once the memory is filled and the threads are computing.
     pub fn start(accelerator: &Accelerator, resident: u64, out: &Output) -> Result<Self> {
         let each = (resident as usize / size_of::<f32>() / THREADS).max(WINDOW);
+        let values: Vec<_> = (0..SHARED).map(shared_value).collect();
+        let shared = Arc::new(accelerator.create_context()?.create_stream()?.upload(&values)?);
         let workers = (0..THREADS)
-            .map(|index| Worker::new(accelerator, index, each))
+            .map(|index| Worker::new(accelerator, index, each, shared.clone()))
             .collect::<Result<Vec<_>>>()?;
         let stop = Arc::new(AtomicBool::new(false));
         let spawn = |worker: Worker| {
@@ -107,13 +121,22 @@ impl Exercise {
             calls: all.calls + part.calls,
             failed: all.failed + part.failed,
             wrong: all.wrong + part.wrong,
+            queued: all.queued + part.queued,
+            deferred_frees: all.deferred_frees + part.deferred_frees,
             longest_call: all.longest_call.max(part.longest_call),
         })
     }
 }
 
+fn shared_value(index: usize) -> f32 {
+    (index % PERIOD) as f32
+}
+
 struct Worker {
     stream: Stream,
+    /// The stream for large copies.
+    side: Stream,
+    shared: Arc<Buffer<f32>>,
     /// Buffer `n` holds this from element `n % PERIOD` on.
     pattern: Vec<f32>,
     resident: Vec<Buffer<f32>>,
@@ -125,7 +148,12 @@ struct Worker {
 }
 
 impl Worker {
-    fn new(accelerator: &Accelerator, index: usize, len: usize) -> Result<Self> {
+    fn new(
+        accelerator: &Accelerator,
+        index: usize,
+        len: usize,
+        shared: Arc<Buffer<f32>>,
+    ) -> Result<Self> {
         let stream = accelerator.create_context()?.create_stream()?;
         let value = |n: usize| ((n % PERIOD).pow(2) / 7 + n % PERIOD + index) % 9;
         let pattern: Vec<_> =
@@ -159,6 +187,8 @@ impl Worker {
         Ok(Self {
             state: stream.alloc_zeroed(WINDOW)?,
             expected: vec![0.0; WINDOW],
+            side: stream.context().create_stream()?,
+            shared,
             stream,
             pattern,
             resident,
@@ -193,6 +223,32 @@ impl Worker {
 
     /// Ends early if a call fails.
     fn round(&mut self, round: usize, summary: &mut Summary) -> Option<()> {
+        self.small_ops(round, summary)?;
+        self.large_copies(round, summary)
+    }
+
+    /// Needs no op and no kernel, so every device can do it.
+    fn large_copies(&self, round: usize, summary: &mut Summary) -> Option<()> {
+        let Self { stream, side, shared, .. } = self;
+        let mut scratch = summary.call(|| side.alloc::<f32>(SHARED))?;
+        let mut out = summary.call(|| stream.alloc::<f32>(WINDOW))?;
+        // Each copy is shifted by another amount, so a read that comes too early is noticed.
+        let last_shift = round % WINDOW;
+        for shift in (last_shift..last_shift + COPIES).rev() {
+            let (from, to) =
+                (shared.slice(shift..).ok()?, scratch.slice_mut(..SHARED - shift).ok()?);
+            summary.call(|| side.copy(from, to))?;
+        }
+        let start = round.wrapping_mul(104_729) % (SHARED - 2 * WINDOW);
+        summary.call(|| stream.copy(scratch.slice(start..start + WINDOW)?, &mut out))?;
+        summary.queued += u64::from(!summary.call(|| side.is_idle())?);
+        drop(scratch);
+        summary.deferred_frees += u64::from(!summary.call(|| stream.is_idle())?);
+        let expected: Vec<_> = (start + last_shift..).take(WINDOW).map(shared_value).collect();
+        summary.check("a copy from another stream", stream, &out, &expected)
+    }
+
+    fn small_ops(&mut self, round: usize, summary: &mut Summary) -> Option<()> {
         let Self { stream, state, expected, .. } = self;
         let n = round % self.resident.len();
         let start = round.wrapping_mul(104_729) % (self.resident[n].len() - WINDOW + 1);
