@@ -9,6 +9,7 @@ mod cancelled_tasks;
 mod careless_callers;
 mod command_line;
 mod crowded_futures;
+mod dangling_memory;
 mod deep_queues;
 mod deployment;
 mod failed_swaps;
