@@ -16,6 +16,7 @@ mod gate;
 mod marks;
 mod needs;
 mod poller;
+mod reads;
 mod stalls;
 
 mod closing;

@@ -44,7 +44,7 @@ pub(super) fn backend_error(kind: ErrorKind, code: &str, message: &str, help: &s
 type Report = Cell<Option<Box<[String; 3]>>>;
 
 /// Makes a call that may be pending. Returns whether it is done.
-#[inline]
+#[inline(always)]
 pub(super) fn call_waiting(call: impl FnOnce(abi::ErrorSink) -> abi::Status) -> Result<bool> {
     unsafe extern "C" fn report(
         context: *mut (),
@@ -62,14 +62,17 @@ pub(super) fn call_waiting(call: impl FnOnce(abi::ErrorSink) -> abi::Status) -> 
     match call(abi::ErrorSink { context: (&raw const reported).cast_mut().cast(), report }) {
         abi::STATUS_OK => Ok(true),
         abi::STATUS_PENDING => Ok(false),
-        status => {
-            let [code, message, help] = *reported.take().unwrap_or_default();
-            Err(backend_error(ErrorKind::from_status(status), &code, &message, &help))
-        }
+        status => Err(reported_error(status, &reported)),
     }
 }
 
-#[inline]
+#[cold]
+fn reported_error(status: abi::Status, reported: &Report) -> Error {
+    let [code, message, help] = *reported.take().unwrap_or_default();
+    backend_error(ErrorKind::from_status(status), &code, &message, &help)
+}
+
+#[inline(always)]
 pub(super) fn call(call: impl FnOnce(abi::ErrorSink) -> abi::Status) -> Result<()> {
     if call_waiting(call)? {
         Ok(())

@@ -41,9 +41,13 @@ impl Instance {
             }
             Command::Op(op) => {
                 let run = offered(&self.tables.ops, "built-in ops")?.run;
-                with_descriptor(op, |code, descriptor, size| {
-                    invoke!(call, self, run, stream.0, code, descriptor, size)
-                })
+                with_descriptor(
+                    op,
+                    #[inline(always)]
+                    |code, descriptor, size| {
+                        invoke!(call, self, run, stream.0, code, descriptor, size)
+                    },
+                )
             }
             Command::Launch { kernel, size, arguments } => {
                 let launch = offered(&self.tables.kernel, "kernels")?.launch;
@@ -173,6 +177,7 @@ fn with_descriptor<B: Copy + Into<Place>, R>(
     }
 }
 
+#[inline]
 fn argument<B: Copy + Into<Place>>(argument: &Argument<B>) -> abi::Argument {
     match *argument {
         Argument::Scalar(scalar) => abi::Argument {
@@ -189,6 +194,7 @@ fn argument<B: Copy + Into<Place>>(argument: &Argument<B>) -> abi::Argument {
     }
 }
 
+#[inline]
 fn launch_size(size: LaunchSize) -> abi::Launch {
     match size {
         LaunchSize::Map { rows, cols } | LaunchSize::Reduce { rows, cols } => {

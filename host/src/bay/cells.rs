@@ -37,7 +37,7 @@ impl BufferCell {
     ) -> Self {
         Self {
             handle: AtomicU64::new(handle.0),
-            usage: Usage::new(2 * index as u64),
+            usage: Usage::new(2 * index),
             index: index.try_into().expect("the register could not hold 2^32 buffers"),
             device: device.clone(),
             size,
@@ -95,7 +95,7 @@ impl KernelCell {
     ) -> Self {
         Self {
             handle: AtomicU64::new(handle.0),
-            usage: Usage::new(2 * index as u64 + 1),
+            usage: Usage::new(2 * index + 1),
             index,
             device: device.clone(),
             may_run_long: source.form == Form::NATIVE || portable::may_loop(&source),

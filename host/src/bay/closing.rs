@@ -5,10 +5,9 @@
 //! still busy, only their doors stay closed until they have drained, and the other streams run on.
 //! Then comes the next attempt.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
-
-use rustc_hash::FxHashMap;
 
 use super::gate::{Gated, Position};
 use crate::error::Result;
@@ -85,7 +84,7 @@ impl Closing {
         let proceed =
             || watch.proceed().and_then(|()| limit.check(since, "waiting for work in flight"));
         let (mut patience, mut attempts, mut busy_streams) = (FIRST_PATIENCE, 0, None);
-        let mut laggards = FxHashMap::default();
+        let mut laggards = HashMap::new();
         loop {
             // Close every door. The register's comes first, so that the list stays complete.
             let start = Instant::now();
@@ -141,7 +140,7 @@ impl Closing {
         &self,
         busy: Vec<Arc<dyn Gated>>,
         all: &[Arc<dyn Gated>],
-        laggards: &mut FxHashMap<usize, Laggard>,
+        laggards: &mut HashMap<usize, Laggard>,
         patience: Duration,
         proceed: impl Fn() -> Result<()>,
     ) -> Result<Duration> {

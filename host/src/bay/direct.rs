@@ -72,7 +72,7 @@ impl Bay {
             // device's. So an upload is a command like any other.
             let number = inside.submitted + 1;
             to.cell.usage.claim(queue, &mut inside, true, number);
-            inside.count_command(0);
+            inside.count_command();
             let upload = || inside.instance.upload(inside.handle, piece, to.into());
             queue.device.counted(queue.tally.count(upload))?;
             let touches = &[Touch::dense(to, Access::Write, piece.len())];

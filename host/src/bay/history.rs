@@ -99,6 +99,10 @@ pub(super) struct History {
     /// A checkpoint has reported a failure that no wait for the stream has taken from the backend
     /// yet. Until one does, the backend reports all later work as failed too.
     is_failing: AtomicBool,
+    /// Whether the state has a failure, and whether it has dropped residents. They spare a wait the
+    /// lock.
+    has_failure: AtomicBool,
+    has_dropped: AtomicBool,
     state: Mutex<State>,
     device: Arc<Device>,
     marks: Arc<Marks>,
@@ -127,8 +131,8 @@ enum Turn {
 
 impl History {
     pub(super) fn new(device: Arc<Device>, marks: Arc<Marks>, bin: Arc<Bin>) -> Arc<Self> {
-        let (settled, is_failing) = (AtomicU64::new(0), AtomicBool::new(false));
-        Arc::new(Self { settled, is_failing, state: Mutex::default(), device, marks, bin })
+        let (settled, is_failing, has_failure, has_dropped, state) = Default::default();
+        Arc::new(Self { settled, is_failing, has_failure, has_dropped, state, device, marks, bin })
     }
 
     #[inline]
@@ -157,21 +161,34 @@ impl History {
         Some(segment.checkpoint.clone())
     }
 
+    /// Takes the news that the stream is idle and well after command `last`, if that is all there is
+    /// to know: nothing after `sealed` waited for another stream, all before it is settled, and no
+    /// failure is about. Returns whether it did. The caller is inside the gate.
+    #[inline]
+    pub(super) fn skip_to(&self, open: &mut OpenSegment, sealed: u64, last: u64) -> bool {
+        let is_plain = self.settled() == sealed && open.after.is_empty();
+        if !(is_plain && self.marks.are_none() && !self.is_failing()) {
+            return false;
+        }
+        open.log.clear();
+        // A drop that this look misses is followed by the release poller.
+        if self.has_dropped.load(Acquire) {
+            self.advance(&mut self.state.lock(), last);
+        } else {
+            self.settled.store(last, Release);
+        }
+        true
+    }
+
     /// Takes the news that the stream is idle after command `last`, with the outcome that the
     /// backend gave for all work since its previous idle wait. The caller is inside the gate.
-    #[inline]
     pub(super) fn found_idle(
         self: &Arc<Self>,
         open: &mut OpenSegment,
         last: u64,
         outcome: Result<()>,
     ) {
-        let mut state = self.state.lock();
-        let is_plain = state.segments.is_empty() && open.after.is_empty() && self.marks.are_none();
-        if is_plain && outcome.is_ok() && !self.is_failing() {
-            open.log.clear();
-            return self.advance(&mut state, last);
-        }
+        let state = self.state.lock();
         let sealed: Vec<_> = state.segments.iter().map(|it| it.checkpoint.clone()).collect();
         drop(state);
 
@@ -254,43 +271,45 @@ impl History {
         if !self.is_failing.swap(true, AcqRel) {
             self.device.count_failure(error);
             state.failure.get_or_insert_with(|| error.clone());
+            self.has_failure.store(true, Release);
         }
     }
 
     /// Lets go of what the commands up to `number` used, and then publishes that they are settled.
-    #[inline]
     fn advance(&self, state: &mut State, number: u64) {
-        while let Some(first) = state.dropped.first_entry().filter(|it| *it.key() <= number) {
-            first.remove().iter().for_each(|dropped| self.let_go(dropped));
-        }
+        self.let_go_up_to(state, number);
         self.settled.store(number, Release);
     }
 
-    fn let_go(&self, dropped: &Dropped) {
-        if dropped.streams.fetch_sub(1, AcqRel) == 1 {
-            self.bin.put(dropped.key);
+    fn let_go_up_to(&self, state: &mut State, number: u64) {
+        while let Some(first) = state.dropped.first_entry().filter(|it| *it.key() <= number) {
+            for dropped in first.remove() {
+                if dropped.streams.fetch_sub(1, AcqRel) == 1 {
+                    self.bin.put(dropped.key);
+                }
+            }
         }
+        self.has_dropped.store(!state.dropped.is_empty(), Release);
     }
 
     /// Keeps a dropped resident until command `number` is settled.
     pub(super) fn keep_until(&self, number: u64, dropped: &Arc<Dropped>) {
         let mut state = self.state.lock();
-        if self.settled() >= number {
-            self.let_go(dropped);
-        } else {
-            state.dropped.entry(number).or_default().push(dropped.clone());
-        }
+        state.dropped.entry(number).or_default().push(dropped.clone());
+        self.let_go_up_to(&mut state, self.settled());
     }
 
-    /// The number of the last command that a dropped resident waits for.
+    /// The number of the last command that a dropped resident still waits for.
     pub(super) fn last_awaited(&self) -> Option<u64> {
-        self.state.lock().dropped.last_key_value().map(|(number, _)| *number)
+        let mut state = self.state.lock();
+        self.let_go_up_to(&mut state, self.settled());
+        state.dropped.last_key_value().map(|(number, _)| *number)
     }
 
     /// The failure that the program has not been told of, and a ticket for [`told`](Self::told).
     #[inline]
     pub(super) fn failure(&self) -> Option<(Error, u64)> {
-        let state = self.state.lock();
+        let state = self.has_failure.load(Acquire).then(|| self.state.lock())?;
         Some((state.failure.clone()?, state.failures_told))
     }
 
@@ -299,6 +318,7 @@ impl History {
         let mut state = self.state.lock();
         if state.failures_told == ticket {
             (state.failure, state.failures_told) = (None, ticket + 1);
+            self.has_failure.store(false, Release);
         }
     }
 }

@@ -5,16 +5,16 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use hotbay_plugin_api::DeviceKind;
-use rustc_hash::FxHashMap;
 
 use super::device::Device;
 use super::gate::{Door, Gate, Gated};
 use super::history::{Checkpoint, History, OpenSegment};
+use super::reads::Reads;
 use super::stalls::Stalls;
 use crate::backend::{Instance, StreamHandle};
 use crate::error::Result;
 use crate::observe::Tally;
-use crate::sync::{AtomicBool, AtomicU64};
+use crate::sync::AtomicBool;
 
 /// The longest that a wait stays inside a gate. A longer wait goes on at a checkpoint, outside.
 pub(super) const SLICE: Duration = Duration::from_millis(1);
@@ -22,11 +22,11 @@ pub(super) const SLICE: Duration = Duration::from_millis(1);
 /// A stream records a checkpoint before the command that would take its open segment past this
 /// weight, in bytes moved by a CPU. That is about 100 µs of work, and is the most that a waiter
 /// waits for beyond the command that it conflicts with.
-pub(super) const SEGMENT_WEIGHT: usize = 1 << 20;
-/// A command weighs at least so much that a segment has no more than this many.
-pub(super) const SEGMENT_COMMANDS: usize = 64;
+const SEGMENT_WEIGHT: usize = 1 << 20;
+/// Every command is given enough extra weight that a segment has no more than this many.
+const SEGMENT_COMMANDS: usize = 64;
 /// A GPU moves about 64 times as many bytes as a CPU in the same time.
-const GPU_SHIFT: u32 = 6;
+const GPU_SPEED: usize = 64;
 
 /// Gives each stream, and each era of a buffer, a number that no other in the process has.
 pub(super) fn unique_number() -> u64 {
@@ -36,7 +36,6 @@ pub(super) fn unique_number() -> u64 {
 
 pub(crate) struct Queue {
     pub(super) gate: Gate<Inside>,
-    pub(super) id: u64,
     /// Its place in the register.
     pub(super) index: usize,
     pub(super) history: Arc<History>,
@@ -50,13 +49,10 @@ pub(crate) struct Queue {
     stalls: Arc<Stalls>,
 }
 
-/// The number of a stream's latest read of a resident that other streams use too. Only that stream
-/// writes it, and it has cache lines of its own, so threads that read one buffer share nothing.
-#[repr(align(128))]
-pub(super) struct LastRead(pub(super) AtomicU64);
-
 /// What is behind a stream's gate.
 pub(super) struct Inside {
+    /// No other stream in the process has this number.
+    pub(super) id: u64,
     pub(super) instance: Arc<Instance>,
     pub(super) handle: StreamHandle,
     /// The number of the latest command.
@@ -68,11 +64,10 @@ pub(super) struct Inside {
     has_ended: bool,
     /// The weight that the open segment can still take.
     room: usize,
-    weight_shift: u32,
+    /// The weight that is added to that of each command.
+    base_weight: usize,
     pub(super) open: OpenSegment,
-    /// The residents that this stream shares with others, by place, with the era in which it was
-    /// ordered after their writer.
-    pub(super) reads: FxHashMap<u64, (u64, Arc<LastRead>)>,
+    pub(super) reads: Reads,
 }
 
 /// How far a stream is from having settled some command.
@@ -92,22 +87,23 @@ impl Queue {
         history: Arc<History>,
         stalls: Arc<Stalls>,
     ) -> Self {
+        let speed = if device.facts().kind == DeviceKind::Gpu { GPU_SPEED } else { 1 };
         let inside = Inside {
+            id: unique_number(),
             instance,
             handle,
             submitted: 0,
             sealed: 0,
             is_dirty: false,
             has_ended: false,
-            room: SEGMENT_WEIGHT,
-            weight_shift: if device.facts().kind == DeviceKind::Gpu { GPU_SHIFT } else { 0 },
+            room: speed * SEGMENT_WEIGHT,
+            base_weight: speed * SEGMENT_WEIGHT / SEGMENT_COMMANDS,
             // With room for a whole segment of ops, no small call allocates.
             open: OpenSegment { log: Vec::with_capacity(3 * SEGMENT_COMMANDS), after: Vec::new() },
-            reads: FxHashMap::default(),
+            reads: Reads::default(),
         };
         Self {
             gate: Gate::new(inside),
-            id: unique_number(),
             index,
             history,
             device: device.clone(),
@@ -125,10 +121,12 @@ impl Queue {
         if inside.is_dirty {
             match inside.instance.wait_stream(inside.handle, timeout) {
                 Ok(false) => return false,
+                Ok(true)
+                    if self.history.skip_to(&mut inside.open, inside.sealed, inside.submitted) => {}
                 idle => self.history.found_idle(&mut inside.open, inside.submitted, idle.map(drop)),
             }
-            (inside.is_dirty, inside.sealed, inside.room) =
-                (false, inside.submitted, SEGMENT_WEIGHT);
+            inside.is_dirty = false;
+            inside.begin_segment();
         } else if self.history.settled() < inside.submitted {
             self.history.settle();
         }
@@ -151,7 +149,7 @@ impl Queue {
             let event = inside.instance.record(inside.handle)?;
             let checkpoint = Checkpoint::at_event(inside.submitted, inside.instance.guard(), event);
             self.history.seal(&mut inside.open, checkpoint);
-            (inside.sealed, inside.room) = (inside.submitted, SEGMENT_WEIGHT);
+            inside.begin_segment();
         }
         Ok(())
     }
@@ -184,22 +182,24 @@ impl Queue {
 }
 
 impl Inside {
-    /// The share of a segment that a command of this weight takes.
-    #[inline(always)]
-    fn share(&self, weight: usize) -> usize {
-        (weight >> self.weight_shift).max(SEGMENT_WEIGHT / SEGMENT_COMMANDS)
+    #[inline]
+    fn begin_segment(&mut self) {
+        (self.sealed, self.room) = (self.submitted, SEGMENT_COMMANDS * self.base_weight);
     }
 
-    /// Whether a command of this weight needs no checkpoint before it.
+    /// Takes the open segment's room for a command, if there is enough. If there is not, the
+    /// command needs a checkpoint before it.
     #[inline(always)]
-    pub(super) fn has_room_for(&self, weight: usize) -> bool {
-        self.share(weight) <= self.room
+    pub(super) fn take_room(&mut self, weight: usize) -> bool {
+        let left =
+            self.room.checked_sub(weight).and_then(|left| left.checked_sub(self.base_weight));
+        self.room = left.unwrap_or(0);
+        left.is_some()
     }
 
     /// Gives the next number to a command that is about to go to the backend.
     #[inline(always)]
-    pub(super) fn count_command(&mut self, weight: usize) {
-        self.room = self.room.saturating_sub(self.share(weight));
+    pub(super) fn count_command(&mut self) {
         self.submitted += 1;
         self.is_dirty = true;
     }

@@ -80,7 +80,7 @@ impl Bay {
         if is_idle && inside.end() {
             self.bin.put(Key::Stream(queue.index));
         }
-        is_idle
+        queue.history.last_awaited().is_none() && is_idle
     }
 
     /// Has the release poller follow a stream until nothing that was dropped waits for it.

@@ -121,18 +121,19 @@ impl Bay {
         self.process.check()?;
         let mut inside = queue.gate.enter().map_err(|error| self.refuse(&queue.device, error))?;
         let (weight, number) = (work.weight(), inside.submitted + 1);
-        let mut is_ready = inside.has_room_for(weight) && !queue.history.is_failing();
+        let has_room = inside.take_room(weight);
+        let mut is_ready = has_room && !queue.history.is_failing();
         for_each_use(
             work,
             #[inline(always)]
-            |it| is_ready = is_ready && it.usage.try_claim(queue.id, &inside, it.writes, number),
+            |it| is_ready = is_ready && it.usage.try_claim(&inside, it.writes, number),
         );
         if !is_ready {
             let mut uses = SmallVec::<[_; 8]>::new();
             for_each_use(work, |it| uses.push(it));
-            inside = self.prepare(queue, inside, &uses, weight)?;
+            inside = self.prepare(queue, inside, &uses, weight, has_room)?;
         }
-        inside.count_command(weight);
+        inside.count_command();
         Ok(inside)
     }
 
@@ -145,19 +146,20 @@ impl Bay {
         mut inside: MutexGuard<'q, Inside>,
         uses: &[Use<'_>],
         weight: usize,
+        has_room: bool,
     ) -> Result<MutexGuard<'q, Inside>> {
         // The quick half may have recorded a number that this work will not get, so every use that
         // needs no ordering goes back to the latest number that exists.
         let mut conflicts = SmallVec::new();
         let mut owned = Ok(());
         for Use { usage, device, writes } in uses {
-            if !usage.try_claim(queue.id, &inside, *writes, inside.submitted) {
+            if !usage.try_claim(&inside, *writes, inside.submitted) {
                 owned = owned.and_then(|()| queue.device.check_owns(device, "buffer"));
                 usage.add_conflicts(*writes, &mut conflicts);
             }
         }
         owned.map_err(|error| self.refuse(&queue.device, error))?;
-        conflicts.retain(|(other, _)| other.id != queue.id);
+        conflicts.retain(|(other, _)| !Arc::ptr_eq(other, queue));
 
         // Other streams' gates are taken, and long waits are made, only outside this gate.
         let mut after = SmallVec::<[_; 2]>::new();
@@ -182,10 +184,11 @@ impl Bay {
         }
         after.retain(|(other, checkpoint)| other.settled() < checkpoint.number);
         // A wait for another stream may be long, so the work before it gets a checkpoint too.
-        if !after.is_empty() || !inside.has_room_for(weight) {
+        if !after.is_empty() || !has_room {
             // If no event can be had, waiters fall back on the end of the queue.
             let _ = queue.checkpoint(&mut inside);
             queue.history.settle();
+            inside.take_room(weight);
         }
         order_after(&mut inside, &after).map_err(|error| self.refuse(&queue.device, error))?;
         let number = inside.submitted + 1;
@@ -214,7 +217,7 @@ fn order_after(inside: &mut Inside, after: &[(Arc<History>, Arc<Checkpoint>)]) -
         if let Some(event) = checkpoint.pending_event() {
             let ordered = inside.instance.order_after(inside.handle, event);
             // No command will follow, but the stream may hold the waits that went before.
-            ordered.inspect_err(|_| inside.count_command(0))?;
+            ordered.inspect_err(|_| inside.count_command())?;
         }
         inside.open.after.push((other.clone(), checkpoint.number));
     }

@@ -12,7 +12,8 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use smallvec::SmallVec;
 
-use super::queue::{Inside, LastRead, Queue, unique_number};
+use super::queue::{Inside, Queue, unique_number};
+use super::reads::{LastRead, Read, ReadKey};
 use crate::sync::{AtomicU64, Mutex};
 
 /// A stream, and the number of a command on it that is not known to be settled.
@@ -28,8 +29,7 @@ pub(super) struct Usage {
     last_write: AtomicU64,
     last_use: AtomicU64,
     era: AtomicU64,
-    /// What a stream's table of reads calls this resident.
-    place: u64,
+    key: ReadKey,
     users: Mutex<Users>,
 }
 
@@ -41,13 +41,13 @@ struct Users {
 
 impl Usage {
     /// No other live resident of the bay may have the same `place`.
-    pub(super) fn new(place: u64) -> Self {
+    pub(super) fn new(place: usize) -> Self {
         Self {
             sole_user: AtomicU64::new(NOBODY),
             last_write: AtomicU64::new(0),
             last_use: AtomicU64::new(0),
             era: AtomicU64::new(NOBODY),
-            place,
+            key: ReadKey::new(place),
             users: Mutex::default(),
         }
     }
@@ -56,8 +56,8 @@ impl Usage {
     /// conflicts. That also proves that the resident is of the stream's device. Returns whether it
     /// did.
     #[inline(always)]
-    pub(super) fn try_claim(&self, id: u64, inside: &Inside, writes: bool, number: u64) -> bool {
-        if self.sole_user.load(Relaxed) == id {
+    pub(super) fn try_claim(&self, inside: &Inside, writes: bool, number: u64) -> bool {
+        if self.sole_user.load(Relaxed) == inside.id {
             self.last_use.store(number, Relaxed);
             if writes {
                 self.last_write.store(number, Relaxed);
@@ -65,10 +65,10 @@ impl Usage {
             return true;
         }
         if !writes
-            && let Some((era, last_read)) = inside.reads.get(&self.place)
-            && *era == self.era.load(Acquire)
+            && let Some(read) = inside.reads.get(self.key)
+            && read.era == self.era.load(Acquire)
         {
-            last_read.0.store(number, Relaxed);
+            read.last.0.store(number, Relaxed);
             return true;
         }
         false
@@ -96,7 +96,7 @@ impl Usage {
 
     /// Records a use as command `number`, which has been ordered after its conflicts.
     pub(super) fn claim(&self, queue: &Arc<Queue>, inside: &mut Inside, writes: bool, number: u64) {
-        if self.try_claim(queue.id, inside, writes, number) {
+        if self.try_claim(inside, writes, number) {
             return;
         }
         let mut users = self.users.lock();
@@ -106,7 +106,7 @@ impl Usage {
             self.era.store(NOBODY, Release);
             self.last_write.store(if writes { number } else { 0 }, Relaxed);
             self.last_use.store(number, Relaxed);
-            return self.sole_user.store(queue.id, Relaxed);
+            return self.sole_user.store(inside.id, Relaxed);
         }
         if self.sole_user.swap(NOBODY, Relaxed) != NOBODY {
             self.era.store(unique_number(), Release);
@@ -122,6 +122,6 @@ impl Usage {
         }
         let last_read = Arc::new(LastRead(AtomicU64::new(number)));
         users.readers.push((queue.clone(), last_read.clone()));
-        inside.reads.insert(self.place, (self.era.load(Acquire), last_read));
+        inside.reads.insert(Read { key: self.key, era: self.era.load(Acquire), last: last_read });
     }
 }

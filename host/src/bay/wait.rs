@@ -28,7 +28,7 @@ impl Wait {
     fn is_over(&mut self, queue: &Queue, timeout: Duration) -> Result<bool> {
         queue.gate.door.check_running()?;
         if let Some(mut inside) = queue.gate.bypass_within(timeout) {
-            let last = *self.last.get_or_insert(inside.submitted);
+            let last = *self.last.get_or_insert_with(|| queue.tally.count(|| inside.submitted));
             let has_later_work = inside.submitted > last;
             // Only an idle wait takes a failure from the backend, so it is the first choice.
             if queue.poll_idle(&mut inside, if has_later_work { Duration::ZERO } else { timeout }) {
@@ -81,7 +81,6 @@ impl Bay {
                 wait_for_command(queue, last, &limit, since)?;
             }
         }
-        queue.tally.count_wait();
         self.empty_bin();
         tell_failure(queue)
     }
@@ -101,7 +100,6 @@ impl Bay {
             if queue.gate.door.holds_future(*ready_since.get_or_insert_with(Instant::now)) {
                 return false;
             }
-            queue.tally.count_wait();
             match queue.history.failure() {
                 // The failure stays with the stream unless the program takes this result.
                 Some((failure, ticket)) => {
@@ -140,8 +138,8 @@ impl Bay {
     pub(crate) fn is_idle(&self, queue: &Queue) -> Result<bool> {
         self.process.check()?;
         queue.gate.door.check_running().map_err(|error| self.refuse(&queue.device, error))?;
-        queue.tally.count_wait();
-        Ok(queue.poll_idle(&mut queue.gate.bypass(), Duration::ZERO))
+        let mut inside = queue.gate.bypass();
+        Ok(queue.tally.count(|| queue.poll_idle(&mut inside, Duration::ZERO)))
     }
 
     /// Waits on the calling thread for the commands that conflict with a write, or a read.

@@ -28,6 +28,7 @@ impl<'a> Arg<'a> {
     }
 
     /// The argument in its parameter's role, if it fits. `wanted` is the length that it must have.
+    #[inline(always)]
     pub(super) fn bind(
         &self,
         param: &Param,

@@ -73,13 +73,17 @@ impl Stream {
     }
 
     /// Fails unless two named operands are equally long.
-    #[inline]
+    #[inline(always)]
     pub(super) fn same_len(&self, first: (&str, usize), second: (&str, usize)) -> Result<()> {
-        if first.1 == second.1 { Ok(()) } else { Err(self.unequal(first, second)) }
+        if first.1 == second.1 {
+            return Ok(());
+        }
+        Err(self.unequal(first.0, first.1, second.0, second.1))
     }
 
+    /// It takes no tuples, which the caller would build in memory even when the lengths agree.
     #[cold]
-    fn unequal(&self, (first, len): (&str, usize), (second, other): (&str, usize)) -> Error {
+    fn unequal(&self, first: &str, len: usize, second: &str, other: usize) -> Error {
         let message = format!("{first} has {len} elements, and {second} has {other}");
         self.refuse(Error::invalid(message, "pass equal lengths, using a slice if need be"))
     }

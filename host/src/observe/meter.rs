@@ -23,8 +23,6 @@ pub(crate) struct Tally {
     calls: AtomicU64,
     timed: AtomicU64,
     timed_nanoseconds: AtomicU64,
-    /// Waits pass no gate, so any number of threads may count them at once.
-    waits: AtomicU64,
     /// Its place among its meter's open tallies.
     index: usize,
 }
@@ -48,11 +46,6 @@ impl Tally {
             add(&self.timed, 1);
         }
         result
-    }
-
-    #[inline]
-    pub(crate) fn count_wait(&self) {
-        self.waits.fetch_add(1, Relaxed);
     }
 }
 
@@ -88,7 +81,7 @@ pub(crate) struct Reading {
 
 impl Reading {
     fn include(&mut self, tally: &Tally) {
-        self.calls += tally.calls.load(Relaxed) + tally.waits.load(Relaxed);
+        self.calls += tally.calls.load(Relaxed);
         self.timed += tally.timed.load(Relaxed);
         self.timed_total += Duration::from_nanos(tally.timed_nanoseconds.load(Relaxed));
     }
