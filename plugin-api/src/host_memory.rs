@@ -126,6 +126,7 @@ impl HostMemory {
     }
 
     /// Whether this generation owns the block. It is false for a stand-in.
+    #[inline]
     pub fn is_owned(&self) -> bool {
         self.block.is_owned()
     }
@@ -143,6 +144,12 @@ impl HostMemory {
     /// The first byte, for a backend whose threads share the block.
     #[inline]
     pub fn start(&self) -> NonNull<u8> {
+        if self.is_owned() { self.block.start } else { self.borrowed_start() }
+    }
+
+    /// Kept apart, so that the calls on a serving backend's buffers stay short.
+    #[cold]
+    fn borrowed_start(&self) -> NonNull<u8> {
         self.current_block().start
     }
 

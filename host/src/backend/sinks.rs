@@ -1,6 +1,7 @@
 //! The host's ends of the sinks that a call writes to.
 
 use std::cell::Cell;
+use std::mem::ManuallyDrop;
 
 use hotbay_plugin_api::{ErrorKind, abi};
 use serde::de::DeserializeOwned;
@@ -41,35 +42,46 @@ pub(super) fn backend_error(kind: ErrorKind, code: &str, message: &str, help: &s
     Error::new(code, message, help).of_kind(kind)
 }
 
-type Report = Cell<Option<Box<[String; 3]>>>;
+type Report = Option<Box<[String; 3]>>;
+
+thread_local! {
+    /// What the call in progress has reported. Each call takes it, so it needs no destructor, and
+    /// it works even while the thread is ending.
+    static REPORTED: Cell<ManuallyDrop<Report>> = const { Cell::new(ManuallyDrop::new(None)) };
+}
+
+#[inline(always)]
+fn replace_report(report: Report) -> Report {
+    ManuallyDrop::into_inner(REPORTED.replace(ManuallyDrop::new(report)))
+}
+
+unsafe extern "C" fn report(_: *mut (), code: abi::Bytes, message: abi::Bytes, help: abi::Bytes) {
+    // SAFETY: by the ABI's contract the texts are live.
+    replace_report(Some(Box::new([code, message, help].map(|part| unsafe { text(part) }))));
+}
+
+/// The ABI lets only the calling thread report, so one sink serves every call. Building a sink for
+/// each would cost a small call a tenth of its time.
+const ERROR_SINK: abi::ErrorSink = abi::ErrorSink { context: std::ptr::dangling_mut(), report };
 
 /// Makes a call that may be pending. Returns whether it is done.
 #[inline(always)]
 pub(super) fn call_waiting(call: impl FnOnce(abi::ErrorSink) -> abi::Status) -> Result<bool> {
-    unsafe extern "C" fn report(
-        context: *mut (),
-        code: abi::Bytes,
-        message: abi::Bytes,
-        help: abi::Bytes,
-    ) {
-        // SAFETY: the context is the cell below, and by the ABI's contract the texts are live.
-        unsafe {
-            (*context.cast::<Report>())
-                .set(Some(Box::new([code, message, help].map(|part| text(part)))))
-        }
-    }
-    let reported = Report::new(None);
-    match call(abi::ErrorSink { context: (&raw const reported).cast_mut().cast(), report }) {
-        abi::STATUS_OK => Ok(true),
-        abi::STATUS_PENDING => Ok(false),
-        status => Err(reported_error(status, &reported)),
+    match (call(ERROR_SINK), replace_report(None)) {
+        (abi::STATUS_OK, None) => Ok(true),
+        (status, report) => unusual_outcome(status, report),
     }
 }
 
-#[cold]
-fn reported_error(status: abi::Status, reported: &Report) -> Error {
-    let [code, message, help] = *reported.take().unwrap_or_default();
-    backend_error(ErrorKind::from_status(status), &code, &message, &help)
+fn unusual_outcome(status: abi::Status, report: Report) -> Result<bool> {
+    match status {
+        abi::STATUS_OK => Ok(true),
+        abi::STATUS_PENDING => Ok(false),
+        status => {
+            let [code, message, help] = *report.unwrap_or_default();
+            Err(backend_error(ErrorKind::from_status(status), &code, &message, &help))
+        }
+    }
 }
 
 #[inline(always)]

@@ -72,7 +72,7 @@ impl Event {
 
 impl Stream {
     #[inline]
-    fn is_idle(&self) -> bool {
+    pub(crate) fn is_idle(&self) -> bool {
         !self.queue.busy.load(Ordering::Acquire)
     }
 

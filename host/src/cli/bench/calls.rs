@@ -20,9 +20,7 @@ fn per_call(batch: Duration) -> Figure {
     Figure { seconds: batch.as_secs_f64() / f64::from(BATCH), work: None }
 }
 
-type Terms = (Buffer<f32>, Buffer<f32>);
-
-fn upload_terms(stream: &Stream) -> Result<Terms> {
+fn upload_terms(stream: &Stream) -> Result<(Buffer<f32>, Buffer<f32>)> {
     Ok((stream.upload(&TERMS[..1])?, stream.upload(&TERMS[1..])?))
 }
 
@@ -31,25 +29,19 @@ pub fn hosted(setting: &Setting, threads: usize) -> Result<Figure> {
     on_threads(setting, threads, None)
 }
 
-/// As [`hosted`], but all threads read the same terms, which another stream uploaded.
+/// As [`hosted`], but all threads read one buffer of weights, which another stream uploaded.
 pub fn shared_by_threads(setting: &Setting, threads: usize) -> Result<Figure> {
-    on_threads(setting, threads, Some(&upload_terms(&setting.stream)?))
+    on_threads(setting, threads, Some(&setting.stream.upload(&TERMS[..1])?))
 }
 
 /// The slowest thread counts.
-fn on_threads(setting: &Setting, threads: usize, shared: Option<&Terms>) -> Result<Figure> {
+fn on_threads(setting: &Setting, threads: usize, weights: Option<&Buffer<f32>>) -> Result<Figure> {
     let together = Barrier::new(threads);
     let caller = || {
         together.wait();
         let stream = setting.stream.context().create_stream()?;
-        let own;
-        let (a, b) = match shared {
-            Some(terms) => terms,
-            None => {
-                own = upload_terms(&stream)?;
-                &own
-            }
-        };
+        let (own, b) = &upload_terms(&stream)?;
+        let a = weights.unwrap_or(own);
         let mut out = stream.alloc_zeroed(1)?;
         let median = clock::median(|| {
             (0..BATCH).try_for_each(|_| stream.add(a, b, &mut out))?;

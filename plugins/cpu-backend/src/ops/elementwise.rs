@@ -14,17 +14,27 @@ const PIECE: usize = 1 << 16;
 /// Below this many elements, choosing the vector instructions costs more than they save.
 const VECTORS_FROM: usize = 32;
 
-#[inline]
+#[inline(always)]
 fn submit(
     stream: &mut Stream,
     len: usize,
     work: impl Fn(Range<usize>) + Send + Sync + 'static,
 ) -> Result<()> {
+    if len < VECTORS_FROM && stream.is_idle() {
+        work(0..len);
+        return Ok(());
+    }
+    submit_vectorized(stream, len, work)
+}
+
+/// Kept out of line, so that a tiny op does not pay for this function's frame.
+#[inline(never)]
+fn submit_vectorized(
+    stream: &mut Stream,
+    len: usize,
+    work: impl Fn(Range<usize>) + Send + Sync + 'static,
+) -> Result<()> {
     stream.submit(len / 4, move |workers| {
-        if len < VECTORS_FROM {
-            work(0..len);
-            return Ok(());
-        }
         workers.split(len, PIECE, |range| {
             vectorized(
                 #[inline(always)]

@@ -15,6 +15,7 @@ use crate::workers::Workers;
 /// The fewest multiplications that are worth a second worker.
 const SHARED_FROM: usize = 1 << 19;
 
+#[inline(never)]
 pub(super) fn submit<T: Number, O: Number<Wide = T::Wide>>(
     stream: &mut Stream,
     op: Matmul<Place>,
