@@ -4,9 +4,7 @@
 //! on that backend. It orders their uses, destroys them when their work has ended, and moves them
 //! to the next generation in a swap. It knows nothing of element types.
 //!
-//! Locks are taken in this order: a stream's gate, the register, a resident's usage, a stream's
-//! history, and last the marks, the bin and the doors. No thread holds two streams' gates. A stream's
-//! gate is the only lock under which a plugin is called.
+//! `docs/architecture.md` has the order of the locks, and the paths of a call and of a swap.
 
 // The parts. Each uses only those above it.
 mod key;
@@ -87,8 +85,11 @@ pub(crate) struct Bay {
     devices: KnownDevices,
     marks: Arc<Marks>,
     bin: Arc<Bin>,
-    /// Calls that ask for a buffer's address.
-    views: Arc<Room>,
+    /// How many residents the backend is destroying now, and how many it has destroyed.
+    destroying: AtomicUsize,
+    destroyed: AtomicUsize,
+    /// Calls that ask for a buffer's address, or read a device's clock.
+    queries: Arc<Room>,
     /// Checks of known answers, which queue work on streams of their own.
     checks: Arc<Room>,
     /// Passed to register a kernel. A swap closes it if new kernels keep outrunning their rebuild.
@@ -122,7 +123,9 @@ impl Bay {
             devices: KnownDevices::new(plugin, Arc::new(alarm)),
             marks: Arc::default(),
             bin: Arc::default(),
-            views: Arc::default(),
+            destroying: AtomicUsize::new(0),
+            destroyed: AtomicUsize::new(0),
+            queries: Arc::default(),
             checks: Arc::default(),
             new_kernels: Gate::default(),
             closing: Mutex::default(),
@@ -169,9 +172,10 @@ impl Bay {
         Ok(CheckPermit { _inside: self.checks.enter()?, serving: self.serving()? })
     }
 
-    /// [`permit_check`](Self::permit_check), for the host's own checks.
-    pub(crate) fn permit_own_check(&self) -> Result<CheckPermit> {
-        Ok(CheckPermit { _inside: self.checks.enter_quietly()?, serving: self.serving()? })
+    /// [`permit_check`](Self::permit_check), for the host's own checks. One that outlasts `limit`
+    /// holds up no swap, since the swap may be its cure. That swap copies the buffers instead.
+    pub(crate) fn permit_own_check(&self, limit: Duration) -> Result<CheckPermit> {
+        Ok(CheckPermit { _inside: self.checks.enter_for(limit)?, serving: self.serving()? })
     }
 
     /// The number of residents that have not been destroyed.

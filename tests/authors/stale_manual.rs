@@ -19,7 +19,7 @@ fn run_script(site: &Site, script: &str) -> Ran {
 fn no_snippet_goes_untested() {
     let tested = [
         ("README.md", &["sh", "sh", "rust"][..]),
-        ("docs/architecture.md", &["text"]),
+        ("docs/architecture.md", &["text", "text"]),
         ("docs/authors.md", &["sh", "diff", "diff", "diff"]),
         ("docs/cli.md", &["sh"]),
         ("docs/configuration.md", &["jsonc"]),

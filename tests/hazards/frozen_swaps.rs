@@ -2,7 +2,7 @@
 //! Where callers cannot be freed, liveness says so.
 
 use hotbay::Code;
-use hotbay_test_support::{Background, Fixture, Site, Switch, answer_of, wait_until};
+use hotbay_test_support::{Background, Brake, Fixture, Site, Switch, answer_of, wait_until};
 use serde_json::json;
 
 use crate::{Rig, code};
@@ -136,4 +136,30 @@ fn the_old_build_hangs_in_commit() {
 #[test]
 fn the_old_build_hangs_in_the_drain() {
     is_not_live_until_it_returns("wait_stream");
+}
+
+#[test]
+fn a_hang_while_the_host_follows_dropped_buffers_turns_liveness_false() {
+    let (rig, hang) = rig_with(|hang| Fixture::new(1).hang_once(hang, "wait_event"));
+    rig.host.accelerators().refresh().unwrap();
+    // The brake's own buffer is dropped, so the host keeps asking whether its work has ended.
+    let (brake, hanging) = (Brake::on(&rig.stream), hang.on());
+    wait_until("liveness is false", || !rig.host.is_live());
+    drop((hanging, brake));
+    wait_until("liveness is true again", || rig.host.is_live());
+}
+
+#[test]
+fn a_health_check_that_hangs_does_not_block_the_swap_that_cures_it() {
+    let (rig, hang) = rig_with(|hang| Fixture::new(1).hang_once(hang, "run"));
+    let (stock, hanging) = (rig.stock(), hang.on());
+    // This returns when the check is overdue.
+    rig.host.accelerators().refresh().unwrap();
+    assert_eq!(hang.arrivals(), 1);
+    rig.site.configure(crate::quiet(json!({ "timeout_seconds": 4 })));
+    rig.deploy(&Fixture::new(2));
+    assert!(rig.host.reload("fix").unwrap().bytes_copied > 0, "no handover may overlap the check");
+    assert_eq!(rig.answer(), 2);
+    drop(hanging);
+    rig.assert_intact(&stock);
 }

@@ -21,9 +21,15 @@ impl Rig {
     /// Begins a swap, and makes small calls on the rig's stream, whose brake must be on, until the
     /// swap holds one of them. The swap is then waiting for that stream's queue.
     pub(crate) fn swap_until_a_call_is_held(&self) -> (Task<Swap>, Held) {
-        let (never, mut buffer) = (self.stream.record().unwrap(), self.stream.alloc(1).unwrap());
-        let watch = |time| assert_eq!(*never.wait_timeout(time).unwrap_err().code(), Code::TIMEOUT);
-        let swap = self.host.reload_async("fix");
+        (self.host.reload_async("fix"), self.hold_a_call())
+    }
+
+    /// Makes small calls on the rig's stream, whose brake must be on, until one is held at the gate.
+    pub(crate) fn hold_a_call(&self) -> Held {
+        let mut buffer = self.stream.alloc(1).unwrap();
+        let watch = |time| {
+            assert_eq!(*self.stream.synchronize_timeout(time).unwrap_err().code(), Code::TIMEOUT);
+        };
         loop {
             let stream = self.stream.clone();
             let call = Background::start(move || stream.fill(&mut buffer, 1).map(|()| buffer));
@@ -32,7 +38,7 @@ impl Rig {
                 watch(Duration::from_millis(200));
                 let at_least = since.elapsed();
                 if call.blocks() {
-                    return (swap, Held { call, at_least });
+                    return Held { call, at_least };
                 }
             }
             buffer = call.join().unwrap();

@@ -4,7 +4,7 @@ use std::fmt::Debug;
 use std::ops::Range;
 
 use hotbay::{Buffer, KernelSource, Matmul, MemoryKind, Result, Step, Stream, args};
-use hotbay_test_support::{Brake, Fixture, PATIENCE};
+use hotbay_test_support::{Background, Brake, Fixture, PATIENCE};
 
 use crate::{Rig, compile};
 
@@ -239,4 +239,33 @@ fn marks_survive_swaps_that_hand_over_or_copy_and_a_restart() {
     }
     check();
     assert_rubbish(rig.stream.synchronize());
+}
+
+#[test]
+fn data_that_was_uploaded_before_failed_work_stays_good() {
+    let rig = Rig::manual_plain();
+    let (input, mut output) = (rig.stream.upload(&[3_u32; LEN]).unwrap(), zeros(&rig));
+    spoil(&rig.stream, &mut output, 0..LEN);
+    assert_rubbish(rig.stream.synchronize());
+    rig.stream.copy(&input, &mut output).unwrap();
+    assert_eq!(rig.stream.download(&output), Ok(vec![3; LEN]));
+}
+
+#[test]
+fn a_stream_that_is_never_idle_recovers_once_its_failure_is_told() {
+    let rig = Rig::manual_plain();
+    let (first, mut buffer) = (Brake::on(&rig.stream), zeros(&rig));
+    spoil(&rig.stream, &mut buffer, 0..LEN);
+    let batch = rig.stream.synchronize_async();
+    let next_batch = Brake::on(&rig.stream);
+    drop(first);
+    assert_rubbish(batch.wait());
+
+    // The backend would count this as failed too, so it must wait until the stream has been idle.
+    let stream = rig.stream.clone();
+    let redo = Background::start(move || stream.fill(&mut buffer, 4).map(|()| buffer));
+    assert!(redo.blocks());
+    drop(next_batch);
+    assert_eq!(*redo.join().unwrap().view().unwrap(), [4; LEN]);
+    assert_eq!(rig.stream.synchronize(), Ok(()));
 }

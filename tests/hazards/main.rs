@@ -38,6 +38,7 @@ mod selection;
 mod slow_rebuilds;
 mod staging;
 mod stalled_runtimes;
+mod stranded_waits;
 mod unloading;
 mod vanished_ids;
 mod wrong_arithmetic;

@@ -2,7 +2,7 @@
 //! other work goes on.
 
 use hotbay::{Stream, args};
-use hotbay_test_support::{Brake, Fixture, Site, Switch, wait_until};
+use hotbay_test_support::{Background, Brake, Fixture, Site, Switch, wait_until};
 use serde_json::json;
 
 use crate::{Rig, compile, named_kernel};
@@ -103,4 +103,21 @@ fn the_status_counts_the_buffers_that_were_dropped_with_work_queued() {
     drop(brake);
     rig.host.reload("fix").unwrap();
     assert_eq!(deferred(), Some(4), "the count runs on across a swap");
+}
+
+#[test]
+fn an_allocation_waits_for_a_dropped_buffer_that_is_still_being_freed() {
+    let site = Site::new();
+    let hang = Switch::new(&site, "hang");
+    let build = Fixture::new(1).script("memory_limit", json!(3 * MIB / 2)).hang_once(&hang, "free");
+    let rig = Rig::manual(site, json!({}), build);
+    let buffer = rig.stream.alloc::<u8>(MIB as usize).unwrap();
+    let hanging = hang.on();
+    let dropping = Background::start(move || drop(buffer));
+    hang.wait_for_arrival();
+    let stream = rig.stream.clone();
+    let allocation = Background::start(move || stream.alloc::<u8>(MIB as usize).map(drop));
+    assert!(allocation.blocks());
+    drop(hanging);
+    assert_eq!((allocation.join(), dropping.join()), (Ok(()), ()));
 }

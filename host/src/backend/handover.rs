@@ -39,8 +39,14 @@ impl Instance {
         if allocation.size < size as u64 {
             return Err(broken("described a buffer as smaller than it is"));
         }
-        // SAFETY: by the ABI's contract the name is valid while this instance lives.
-        unsafe { allocation.deallocator.as_slice() }.clone_into(&mut out.deallocator);
+        let abi::Bytes { ptr, len } = allocation.deallocator;
+        if out
+            .allocation
+            .is_none_or(|last| (last.deallocator.ptr, last.deallocator.len) != (ptr, len))
+        {
+            // SAFETY: by the ABI's contract the name is valid while this instance lives.
+            unsafe { allocation.deallocator.as_slice() }.clone_into(&mut out.deallocator);
+        }
         out.allocation = Some(allocation);
         Ok(())
     }

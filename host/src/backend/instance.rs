@@ -262,7 +262,14 @@ impl Instance {
     }
 
     pub(crate) fn destroy_leftovers(&self) {
-        let handles = std::mem::take(&mut *self.leftovers.lock());
+        self.destroy_all(self.take_leftovers());
+    }
+
+    pub(crate) fn take_leftovers(&self) -> Vec<Handle> {
+        std::mem::take(&mut *self.leftovers.lock())
+    }
+
+    pub(crate) fn destroy_all(&self, handles: Vec<Handle>) {
         let failures = handles.into_iter().filter_map(|handle| self.destroy(handle).err());
         if let Some(error) = failures.last() {
             tracing::warn!("a backend did not release a handle: {error}");

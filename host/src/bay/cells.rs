@@ -13,9 +13,36 @@ use crate::sync::{AtomicU64, AtomicUsize};
 /// A command as the bay takes it. Its handles are looked up only inside a gate.
 pub(crate) type Command<'a> = backend::Command<'a, Region<'a>, &'a KernelCell>;
 
+const PAGE: usize = 256;
+type Page = [AtomicU64; PAGE];
+
+/// The serving generation's handle for each buffer, by its place in the register. A handle changes
+/// only while every gate is closed.
+///
+/// They lie side by side, and not in the buffers' cells, so that a swap rewrites them without a
+/// cache miss for each. The pages never move, so a call reads a handle with no lock.
+#[derive(Default)]
+pub(super) struct BufferHandles(Vec<Arc<Page>>);
+
+impl BufferHandles {
+    #[inline]
+    pub(super) fn get(&self, index: usize) -> BufferHandle {
+        BufferHandle(self.0[index / PAGE][index % PAGE].load(Relaxed))
+    }
+
+    /// `index` is at most one past the highest so far.
+    #[inline]
+    pub(super) fn set(&mut self, index: usize, handle: BufferHandle) {
+        if index / PAGE == self.0.len() {
+            self.0.push(Arc::new(std::array::from_fn(|_| AtomicU64::new(0))));
+        }
+        self.0[index / PAGE][index % PAGE].store(handle.0, Relaxed);
+    }
+}
+
 pub(crate) struct BufferCell {
-    /// The serving generation's handle. It changes only while every gate is closed.
-    pub(super) handle: AtomicU64,
+    /// The page that has its handle.
+    handles: Arc<Page>,
     pub(super) usage: Usage,
     /// Its place in the register.
     pub(super) index: u32,
@@ -28,15 +55,16 @@ pub(crate) struct BufferCell {
 }
 
 impl BufferCell {
+    /// Its handle must have been set.
     pub(super) fn new(
         index: usize,
-        handle: BufferHandle,
+        handles: &BufferHandles,
         device: &Arc<Device>,
         size: usize,
         kind: MemoryKind,
     ) -> Self {
         Self {
-            handle: AtomicU64::new(handle.0),
+            handles: handles.0[index / PAGE].clone(),
             usage: Usage::new(2 * index),
             index: index.try_into().expect("the register could not hold 2^32 buffers"),
             device: device.clone(),
@@ -49,7 +77,7 @@ impl BufferCell {
     /// Valid only inside a gate.
     #[inline(always)]
     pub(super) fn handle(&self) -> BufferHandle {
-        BufferHandle(self.handle.load(Relaxed))
+        BufferHandle(self.handles[self.index as usize % PAGE].load(Relaxed))
     }
 }
 

@@ -1,9 +1,9 @@
 //! Brings everything behind a bay's gates to rest at one moment, holding calls back as little as
 //! it can.
 //!
-//! An *attempt* closes every door and waits a few milliseconds for the queues to drain. If some are
+//! A *round* closes every door and waits a few milliseconds for the queues to drain. If some are
 //! still busy, only their doors stay closed until they have drained, and the other streams run on.
-//! Then comes the next attempt.
+//! Then comes the next round.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -14,11 +14,11 @@ use crate::error::Result;
 use crate::sync::{self, Instant, Mutex};
 use crate::time_limit::{TimeLimit, Watch};
 
-/// How long the first attempt may hold every call back. It doubles with each attempt.
+/// How long the first round may hold every call back. It doubles with each round.
 const FIRST_PATIENCE: Duration = Duration::from_millis(3);
-/// After this many attempts, each also allows for work as long as that which spoiled the last.
-/// Otherwise long work on ever new streams could starve the swap.
-const BRIEF_ATTEMPTS: u32 = 3;
+/// After this many rounds, each also allows for work as long as that which spoiled the last.
+/// Otherwise long work on one new stream after another could starve the swap.
+const BRIEF_ROUNDS: u32 = 3;
 /// How long a task has, once a door is announced, to reach its next `await`.
 const NOTICE: Duration = Duration::from_millis(10);
 /// The time between two looks at the queues that are still busy.
@@ -30,9 +30,9 @@ pub(super) struct Closing(Mutex<Doors>);
 
 #[derive(Default)]
 struct Doors {
-    /// Every gate as of the latest attempt.
+    /// The gates of every round. A stream may leave the register while a future still waits at it.
     gates: Vec<Arc<dyn Gated>>,
-    /// When the attempt that succeeded began.
+    /// When the round that succeeded began.
     at_rest_since: Option<Instant>,
     longest_hold: Duration,
     /// The doors are open for good, so a thread that was abandoned can move them no more.
@@ -53,7 +53,7 @@ impl Doors {
     }
 }
 
-/// A gate that was still busy at the end of an attempt.
+/// A gate that was still busy at the end of a round.
 struct Laggard {
     gate: Arc<dyn Gated>,
     /// How long its door may stay closed after it has drained: about as long as it kept the swap
@@ -83,7 +83,7 @@ impl Closing {
         let since = Instant::now();
         let proceed =
             || watch.proceed().and_then(|()| limit.check(since, "waiting for work in flight"));
-        let (mut patience, mut attempts, mut busy_streams) = (FIRST_PATIENCE, 0, None);
+        let (mut patience, mut rounds, mut busy_streams) = (FIRST_PATIENCE, 0, None);
         let mut laggards = HashMap::new();
         loop {
             // Close every door. The register's comes first, so that the list stays complete.
@@ -104,14 +104,14 @@ impl Closing {
 
             // Let all others go on, and wait for the busy ones.
             let waited = self.wait_for(busy, &gates, &mut laggards, patience, proceed)?;
-            attempts += 1;
+            rounds += 1;
             patience *= 2;
-            if attempts >= BRIEF_ATTEMPTS {
+            if rounds >= BRIEF_ROUNDS {
                 patience = patience.max(waited * 3 / 2);
             }
             patience = patience.min(limit.length.saturating_sub(since.elapsed()));
 
-            // An attempt that may last long is announced at the doors that are open.
+            // A round that may last long is announced at the doors that are open.
             if patience > NOTICE {
                 let open = gates.iter().filter(|gate| !gate.door().is_closed());
                 self.0.lock().set(open, Position::Announced);
@@ -130,7 +130,7 @@ impl Closing {
         let mut gates = list();
         doors.set(&gates, Position::Closed);
         gates.push(register.clone());
-        doors.gates.clone_from(&gates);
+        doors.gates.extend_from_slice(&gates);
         gates
     }
 
@@ -145,7 +145,7 @@ impl Closing {
         proceed: impl Fn() -> Result<()>,
     ) -> Result<Duration> {
         for gate in &busy {
-            // Doubling makes sure that a stream which keeps spoiling attempts stays closed at last.
+            // Doubling makes sure that a stream which keeps spoiling rounds stays closed at last.
             let allowance = laggards.get(&address(gate)).map_or(patience, |was| was.allowance * 2);
             let laggard =
                 Laggard { gate: gate.clone(), allowance, drained_at: None, is_closed: true };

@@ -73,6 +73,8 @@ impl Bay {
             let number = inside.submitted + 1;
             to.cell.usage.claim(queue, &mut inside, true, number);
             inside.count_command();
+            // A checkpoint follows, so that the data does not share the next command's fate.
+            inside.take_room(UNBOUNDED);
             let upload = || inside.instance.upload(inside.handle, piece, to.into());
             queue.device.counted(queue.tally.count(upload))?;
             let touches = &[Touch::dense(to, Access::Write, piece.len())];
@@ -111,7 +113,7 @@ impl Bay {
         if !writes {
             self.marks.check(cell.index, 0..cell.size)?;
         }
-        let (_inside, serving) = (self.views.enter()?, self.serving()?);
+        let (_inside, serving) = (self.queries.enter()?, self.serving()?);
         let address = cell.device.counted(serving.host_address(cell.handle()))?;
         cell.pins.fetch_add(1, Relaxed);
         if writes {

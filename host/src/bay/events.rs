@@ -8,7 +8,7 @@ use super::device::Device;
 use super::key::Key;
 use super::needs::Feature;
 use super::queue::Queue;
-use super::register::{EventEntry, Moment};
+use super::register::{EventEntry, Moment, Origin};
 use super::serving::ServingGuard;
 use super::submit::{CHECKPOINT_SLICE, OtherWork, UNBOUNDED};
 use crate::backend::{DeviceHandle, EventHandle, Handle, Instance};
@@ -40,6 +40,27 @@ impl Clock {
     }
 }
 
+/// Keeps an event alive for a future. Dropping the event may free buffers, which can block, so that
+/// is left to the release poller and not done on the thread that all futures share.
+struct Kept {
+    bay: Arc<Bay>,
+    owner: Option<Box<dyn Send>>,
+}
+
+impl Kept {
+    fn bay(&self) -> &Bay {
+        &self.bay
+    }
+}
+
+impl Drop for Kept {
+    fn drop(&mut self) {
+        let mut owner = self.owner.take();
+        // With no thread to be had, the owner is dropped here after all.
+        let _ = self.bay.releases.add(move || owner.take().is_some());
+    }
+}
+
 impl Bay {
     /// Makes an event that happens when the stream's work so far has ended. Returns its place in
     /// the register.
@@ -47,9 +68,11 @@ impl Bay {
         let inside = self.admit(queue, &OtherWork { touches: &[], weight: 0 })?;
         let event =
             queue.device.counted(queue.tally.count(|| inside.instance.record(inside.handle)))?;
+        let (history, number) = (queue.history.clone(), inside.submitted);
+        let origin = Origin { failures: history.failures(), history, number };
         let failure = queue.history.failure().map(|(failure, _)| failure);
-        let entry =
-            EventEntry { device: queue.device.clone(), moment: Moment::Live(event), failure };
+        let (device, moment) = (queue.device.clone(), Moment::Live(event));
+        let entry = EventEntry { device, moment, origin, failure };
         Ok(self.register.bypass().events.insert(entry))
     }
 
@@ -83,11 +106,28 @@ impl Bay {
         }
     }
 
+    /// [`poll_event`](Self::poll_event), for a wait that began while the backend was running. A
+    /// stop lets queued work end, so such a wait still succeeds if its stream has not failed since.
+    fn poll_event_again(&self, event: usize, timeout: Duration) -> Result<bool> {
+        self.poll_event(event, timeout).or_else(|error| {
+            let register = self.register.bypass();
+            let EventEntry { origin: Origin { history, number, failures }, failure, .. } =
+                &register.events[event];
+            let went_well = history.settled() >= *number && history.failures() == *failures;
+            match failure {
+                None if went_well && register.running().is_err() => Ok(true),
+                _ => Err(error),
+            }
+        })
+    }
+
     pub(crate) fn wait_event(self: &Arc<Self>, event: usize, timeout: Duration) -> Result<()> {
         let (limit, since) = (TimeLimit::new(timeout), sync::Instant::now());
         let slice = || timeout.saturating_sub(since.elapsed()).min(CHECKPOINT_SLICE);
-        while !self.poll_event(event, slice())? {
+        let mut has_happened = self.poll_event(event, slice())?;
+        while !has_happened {
             limit.check(since, "the work before the event")?;
+            has_happened = self.poll_event_again(event, slice())?;
         }
         self.empty_bin();
         Ok(())
@@ -99,10 +139,13 @@ impl Bay {
         event: usize,
         owner: impl Send + 'static,
     ) -> Task<()> {
-        let bay = self.clone();
+        match self.poll_event(event, Duration::ZERO) {
+            Ok(false) => {}
+            ended => return Task::ready(ended.map(drop)),
+        }
+        let kept = Kept { bay: self.clone(), owner: Some(Box::new(owner)) };
         self.poll_for_task(move |reply| {
-            let _owner = &owner;
-            match bay.poll_event(event, Duration::ZERO) {
+            match kept.bay().poll_event_again(event, Duration::ZERO) {
                 Ok(false) => return false,
                 ended => reply.send(ended.map(drop)),
             }
@@ -113,14 +156,14 @@ impl Bay {
     /// The time from one event of `device` to another. Both have happened.
     pub(crate) fn time_between(&self, device: &Device, events: [usize; 2]) -> Result<Duration> {
         // Reading the device's clock queues an event, which no handover may overlap.
-        let permit = self.permit_check()?;
+        let (_inside, serving) = (self.queries.enter()?, self.serving()?);
         let register = self.register.bypass();
         let moments = events.map(|event| register.events[event].moment);
         drop(register);
         let span = if let [Moment::Live(from), Moment::Live(to)] = moments {
-            permit.serving.elapsed(from, to)?
+            serving.elapsed(from, to)?
         } else {
-            let [from, to] = moments.map(|moment| time_of(&permit.serving, device, moment));
+            let [from, to] = moments.map(|moment| time_of(&serving, device, moment));
             to?.saturating_duration_since(from?)
         };
         device.needs.note(Feature::Timing);

@@ -110,12 +110,10 @@ impl<T> Gate<T> {
     /// backend is not running.
     #[inline(always)]
     pub(super) fn enter(&self) -> Result<MutexGuard<'_, T>> {
-        // The first look keeps a refused call from queueing behind one that is stuck inside.
-        if self.admits() {
-            let state = self.state.lock();
-            if self.admits() {
-                return Ok(state);
-            }
+        // A call that is refused must not queue for the lock behind one that is stuck inside.
+        match self.state.try_lock() {
+            Some(state) if self.admits() => return Ok(state),
+            _ => {}
         }
         self.enter_later()
     }

@@ -119,6 +119,8 @@ struct State {
     failure: Option<Error>,
     /// How many failures the program has been told of.
     failures_told: u64,
+    /// How many failures there have been.
+    failures: u64,
 }
 
 /// What came of trying to settle a stream's first segment.
@@ -268,10 +270,12 @@ impl History {
 
     /// One failure is reported by many checkpoints, and is counted once.
     fn note_failure(&self, state: &mut State, error: &Error) {
-        if !self.is_failing.swap(true, AcqRel) {
+        if !self.is_failing() {
             self.device.count_failure(error);
             state.failure.get_or_insert_with(|| error.clone());
+            state.failures += 1;
             self.has_failure.store(true, Release);
+            self.is_failing.store(true, Release);
         }
     }
 
@@ -311,6 +315,16 @@ impl History {
     pub(super) fn failure(&self) -> Option<(Error, u64)> {
         let state = self.has_failure.load(Acquire).then(|| self.state.lock())?;
         Some((state.failure.clone()?, state.failures_told))
+    }
+
+    pub(super) fn failures(&self) -> u64 {
+        self.state.lock().failures
+    }
+
+    /// Whether the program has been told of a failure that the backend still holds against all new
+    /// work. That happens if the stream has not been idle since.
+    pub(super) fn is_failing_unseen(&self) -> bool {
+        self.is_failing() && !self.has_failure.load(Acquire)
     }
 
     /// The program has received the failure that came with `ticket`.

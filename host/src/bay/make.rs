@@ -3,6 +3,7 @@
 //! The plugin is called outside every gate, so a slow allocation or compilation delays no swap.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use hotbay_plugin_api::{ErrorKind, Form, KernelSource, MemoryKind};
@@ -48,8 +49,10 @@ impl Bay {
             let alloc = |instance: &Instance, device| instance.alloc(device, size, kind, zeroed);
             self.make(device, None, alloc, Handle::Buffer, |register, handle| {
                 let slot = register.buffers.vacant_entry();
-                let cell = Arc::new(BufferCell::new(slot.key(), handle, device, size, kind));
-                slot.insert(BufferEntry { cell: cell.clone(), handle, size, device: device.index });
+                let (index, handles) = (slot.key(), &mut register.buffer_handles);
+                handles.set(index, handle);
+                let cell = Arc::new(BufferCell::new(index, handles, device, size, kind));
+                slot.insert(BufferEntry { cell: cell.clone(), size, device: device.index });
                 device.meter.allocated(size as u64);
                 cell
             })
@@ -58,14 +61,14 @@ impl Bay {
             made.as_ref().is_err_and(|error| error.kind() == ErrorKind::OutOfMemory)
         };
         self.empty_bin();
-        let mut freed = device.meter.bytes_freed();
+        let mut destroyed = self.destroyed.load(SeqCst);
         let mut made = attempt();
         if is_full(&made) {
             // Buffers that were dropped with work queued may be all that stands in the way.
             let _ = TimeLimit::new(WAIT_FOR_ROOM).poll("", || {
                 let is_last_chance = self.sweep();
-                let now = device.meter.bytes_freed();
-                if std::mem::replace(&mut freed, now) != now {
+                let now = self.destroyed.load(SeqCst);
+                if std::mem::replace(&mut destroyed, now) != now {
                     made = attempt();
                 }
                 is_last_chance || !is_full(&made)

@@ -77,7 +77,6 @@ impl Marks {
     fn change(&self, change: impl FnOnce(&mut HashMap<u32, RangeMap<usize, Error>>)) {
         let mut by_buffer = self.by_buffer.lock();
         change(&mut by_buffer);
-        by_buffer.retain(|_, marks| !marks.is_empty());
         self.any.store(!by_buffer.is_empty(), Release);
     }
 
@@ -104,6 +103,9 @@ impl Marks {
                         written.runs().for_each(|run| marks.insert(run, cause.clone()));
                     } else if let Some(marks) = by_buffer.get_mut(&written.buffer) {
                         written.runs().for_each(|run| marks.remove(run));
+                        if marks.is_empty() {
+                            by_buffer.remove(&written.buffer);
+                        }
                     }
                 }
             }

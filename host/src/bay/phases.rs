@@ -24,7 +24,7 @@ impl Bay {
     /// Every gate but the register's.
     fn gates(&self, register: &Register) -> Vec<Arc<dyn Gated>> {
         let streams = register.queues().map(|queue| queue.clone() as Arc<dyn Gated>);
-        streams.chain([self.views.clone() as _, self.checks.clone() as _]).collect()
+        streams.chain([self.queries.clone() as _, self.checks.clone() as _]).collect()
     }
 
     fn set_phase(&self, register: &mut Register, phase: Phase) {

@@ -1,6 +1,6 @@
 //! One stream's table of the buffers and kernels that it reads while other streams use them too.
 //!
-//! Every call on shared weights looks here, and a general hash map made such a call a fifth slower.
+//! Every call on shared weights looks here, and a general hash map made such a call measurably slower.
 //! This table is quicker because its keys come hashed, and because nothing is ever removed: a key is
 //! a place in the register, which the next resident takes over.
 
@@ -40,7 +40,6 @@ pub(super) struct Reads {
 
 impl Reads {
     /// The slot that has this key, or else the free one where it belongs.
-    #[inline(always)]
     fn find(&self, key: ReadKey) -> (usize, Option<&Read>) {
         let mut index = key.0;
         loop {
@@ -52,9 +51,19 @@ impl Reads {
         }
     }
 
+    /// The stream's record for a resident, if it was made in the resident's present `era`.
     #[inline(always)]
-    pub(super) fn get(&self, key: ReadKey) -> Option<&Read> {
-        self.find(key).1
+    pub(super) fn get(&self, key: ReadKey, era: u64) -> Option<&LastRead> {
+        // No two residents have the same era, so a match in the first slot needs no other check.
+        match self.slots.get(key.0 & self.slots.len().wrapping_sub(1)) {
+            Some(Some(read)) if read.era == era => Some(&read.last),
+            _ => self.search(key, era),
+        }
+    }
+
+    #[cold]
+    fn search(&self, key: ReadKey, era: u64) -> Option<&LastRead> {
+        self.find(key).1.filter(|read| read.era == era).map(|read| &*read.last)
     }
 
     pub(super) fn insert(&mut self, read: Read) {
@@ -80,16 +89,16 @@ mod tests {
         #![proptest_config(crate::seeded(64))]
 
         #[test]
-        fn it_finds_what_a_map_would(places in prop::collection::vec(0..300_usize, 0..400)) {
+        fn it_has_the_latest_era_of_each_resident_and_no_other(places in prop::collection::vec(0..300_usize, 0..400)) {
             let (mut table, mut map) = (Reads::default(), HashMap::new());
-            for (era, place) in (0..).zip(places) {
+            for (era, &place) in (0..).zip(&places) {
                 let last = Arc::new(LastRead(AtomicU64::new(0)));
                 table.insert(Read { key: ReadKey::new(place), era, last });
                 map.insert(place, era);
             }
-            for place in 0..300 {
-                let found = table.get(ReadKey::new(place)).map(|read| read.era);
-                prop_assert_eq!(found, map.get(&place).copied());
+            for (era, place) in (0..).zip(places) {
+                let is_found = table.get(ReadKey::new(place), era).is_some();
+                prop_assert_eq!(is_found, map[&place] == era);
             }
         }
     }

@@ -6,13 +6,14 @@ use std::time::{Duration, Instant};
 
 use slab::Slab;
 
-use super::cells::{BufferCell, KernelCell};
+use super::cells::{BufferCell, BufferHandles, KernelCell};
 use super::device::Device;
 use super::gate::{Door, Gate, Gated, not_running};
+use super::history::History;
 use super::key::Key;
 use super::queue::Queue;
 use super::serving::{Serving, ServingGuard};
-use crate::backend::{BufferHandle, EventHandle, Handle, StreamHandle};
+use crate::backend::{EventHandle, Handle, StreamHandle};
 use crate::error::{Error, Result};
 use crate::sync::AtomicU64;
 
@@ -21,6 +22,7 @@ pub(super) struct Register {
     pub(super) serving: Option<Arc<Serving>>,
     pub(super) phase: Phase,
     pub(super) buffers: Slab<BufferEntry>,
+    pub(super) buffer_handles: BufferHandles,
     pub(super) kernels: Slab<Arc<KernelCell>>,
     pub(super) streams: Slab<StreamEntry>,
     pub(super) events: Slab<EventEntry>,
@@ -45,7 +47,6 @@ pub(super) enum Phase {
 /// It repeats what a handover needs of the cell, so that the pause walks one dense array.
 pub(super) struct BufferEntry {
     pub(super) cell: Arc<BufferCell>,
-    pub(super) handle: BufferHandle,
     pub(super) size: usize,
     /// The device's index.
     pub(super) device: usize,
@@ -59,8 +60,17 @@ pub(super) struct StreamEntry {
 pub(super) struct EventEntry {
     pub(super) device: Arc<Device>,
     pub(super) moment: Moment,
+    pub(super) origin: Origin,
     /// A failure before the event that the backend would not report with it.
     pub(super) failure: Option<Error>,
+}
+
+/// Where an event was recorded. It tells the event's outcome while the backend cannot be asked.
+pub(super) struct Origin {
+    pub(super) history: Arc<History>,
+    pub(super) number: u64,
+    /// How many failures the stream had had by then.
+    pub(super) failures: u64,
 }
 
 #[derive(Clone, Copy)]
@@ -97,7 +107,7 @@ impl Register {
     /// The resident's handle in the serving generation. An event of an earlier one has none.
     pub(super) fn handle(&self, key: Key) -> Option<Handle> {
         Some(match key {
-            Key::Buffer(index) => Handle::Buffer(self.buffers[index].handle),
+            Key::Buffer(index) => Handle::Buffer(self.buffer_handles.get(index)),
             Key::Kernel(index) => Handle::Kernel((&*self.kernels[index]).into()),
             Key::Stream(index) => Handle::Stream(self.streams[index].handle),
             Key::Event(index) => match self.events[index].moment {

@@ -13,10 +13,9 @@ use super::cells::{BufferCell, KernelCell};
 use super::history::Dropped;
 use super::key::Key;
 use super::queue::Queue;
-use super::register::{Phase, Register};
+use super::register::Phase;
 use super::serving::Serving;
 use super::usage::Usage;
-use crate::backend::Handle;
 use crate::sync::AtomicUsize;
 use crate::time_limit::TimeLimit;
 
@@ -92,7 +91,10 @@ impl Bay {
         let added = self.releases.add(move || {
             // From here on, a new drop either starts a job of its own or is seen below.
             polled.is_polled.store(false, SeqCst);
+            // If the backend hangs here, this thread keeps the stream's callers out.
+            let stall = bay.stalls.watch(Duration::ZERO);
             let is_done = bay.advance(&polled) || polled.is_polled.swap(true, SeqCst);
+            drop(stall);
             bay.empty_bin();
             is_done
         });
@@ -135,7 +137,10 @@ impl Bay {
             return false;
         };
         let (device, handle) = register.remove(key);
-        self.forget_marks(key);
+        if let Key::Buffer(index) = key {
+            self.marks.clear(index as u32);
+        }
+        self.destroying.fetch_add(1, SeqCst);
         let (serving, phase) = (register.serving.clone(), register.phase);
         let guard = match (serving, handle) {
             (Some(serving), Some(handle)) if phase == Phase::Changing => {
@@ -152,26 +157,12 @@ impl Bay {
         {
             tracing::warn!(device = device.id(), "something dropped was not destroyed: {error}");
         }
+        self.destroyed.fetch_add(1, SeqCst);
+        self.destroying.fetch_sub(1, SeqCst);
         if let Some((serving, limit)) = ownerless {
             unload(serving, limit);
         }
         true
-    }
-
-    fn forget_marks(&self, key: Key) {
-        if let Key::Buffer(index) = key {
-            self.marks.clear(index as u32);
-        }
-    }
-
-    /// Takes what is in the bin out of the register, and returns its handles. It calls no plugin.
-    pub(super) fn evict_bin(&self, register: &mut Register) -> Vec<Handle> {
-        let mut handles = Vec::new();
-        while let Some(key) = self.bin.take(|key| !register.is_in_abandoned_call(key)) {
-            handles.extend(register.remove(key).1);
-            self.forget_marks(key);
-        }
-        handles
     }
 
     /// Destroys what waited for this stream, as far as its work has ended.
@@ -189,12 +180,14 @@ impl Bay {
         self.empty_bin();
         let register = self.register.bypass();
         let serving = register.serving.as_ref().filter(|_| register.phase != Phase::Changing);
-        let instance = serving.map(|serving| serving.instance.guard());
+        // Taken under the lock, they cannot include the old handles of a swap that is yet to come.
+        let leftovers = serving.map(|it| (it.instance.guard(), it.instance.take_leftovers()));
+        let is_done = waiting == 0 && self.bin.is_empty() && self.destroying.load(SeqCst) == 0;
         drop(register);
-        if let Some(instance) = instance {
-            instance.destroy_leftovers();
+        if let Some((instance, handles)) = leftovers {
+            instance.destroy_all(handles);
         }
-        waiting == 0 && self.bin.is_empty()
+        is_done
     }
 
     /// Has the release poller [`sweep`](Self::sweep) once, so that the caller calls no plugin.

@@ -163,8 +163,16 @@ impl Bay {
 
         // Other streams' gates are taken, and long waits are made, only outside this gate.
         let mut after = SmallVec::<[_; 2]>::new();
-        while !conflicts.is_empty() || inside.submitted - queue.history.settled() >= QUEUE_LIMIT {
-            let oldest = (inside.submitted + 1).saturating_sub(QUEUE_LIMIT);
+        loop {
+            if queue.history.is_failing() {
+                queue.poll_idle(&mut inside, Duration::ZERO);
+            }
+            // Work that redoes what failed must not fail for the same reason, with no word of it.
+            let most_ahead = if queue.history.is_failing_unseen() { 0 } else { QUEUE_LIMIT - 1 };
+            let oldest = inside.submitted.saturating_sub(most_ahead);
+            if conflicts.is_empty() && most_ahead > 0 && queue.history.settled() >= oldest {
+                break;
+            }
             drop(inside);
             let entered = (|| {
                 for (other, number) in conflicts.drain(..) {
@@ -179,9 +187,6 @@ impl Bay {
             inside = entered.map_err(|error| self.refuse(&queue.device, error))?;
         }
 
-        if queue.history.is_failing() {
-            queue.poll_idle(&mut inside, Duration::ZERO);
-        }
         after.retain(|(other, checkpoint)| other.settled() < checkpoint.number);
         // A wait for another stream may be long, so the work before it gets a checkpoint too.
         if !after.is_empty() || !has_room {

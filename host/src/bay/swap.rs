@@ -17,7 +17,7 @@ use std::time::Duration;
 
 use super::Bay;
 use super::gate::Position;
-use crate::backend::{Instance, ListedDevice};
+use crate::backend::{Handle, Instance, ListedDevice};
 use crate::error::Result;
 use crate::observe::Swap;
 use crate::time_limit::{TimeLimit, Watch};
@@ -95,24 +95,19 @@ impl Bay {
         drain: Duration,
         watch: &Watch,
     ) -> Result<Ended> {
+        let mut buffers = MovedBuffers::new(self, &rebuilt);
         let busy_streams = self.close(&attempt.closing, drain, watch)?;
-
-        // What the program has dropped stays behind.
-        let mut register = self.register.bypass();
-        watch.proceed()?;
-        attempt.old.instance.destroy_later(self.evict_bin(&mut register));
-        if !rebuilt.has_every_kernel(&register) {
+        if !rebuilt.has_every_kernel(&self.register.bypass()) {
             return Ok(Ended::NewKernel(rebuilt));
         }
-        drop(register);
 
         // Prepare the rest. Only the next generation changes, and it only borrows.
         rebuilt.complete(self, attempt, watch)?;
         let events = SettledEvents::prepare(self, attempt, watch)?;
-        let buffers = MovedBuffers::prepare(self, attempt, &rebuilt, watch)?;
+        buffers.prepare(self, attempt, &rebuilt, watch)?;
 
         // The memory changes owners. After this, no plugin is called and nothing can fail.
-        let buffers = buffers.commit(self, attempt, watch)?;
+        buffers.commit(self, attempt, watch)?;
 
         let mut register = self.register.bypass();
         let swap = Swap {
@@ -129,6 +124,7 @@ impl Bay {
         drop(register);
         attempt.closing.reopen();
 
+        let old_buffers = old_buffers.into_iter().map(Handle::Buffer);
         attempt.old.instance.destroy_later(old_handles.into_iter().chain(old_buffers));
         Ok(Ended::Switched(swap))
     }

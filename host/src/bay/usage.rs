@@ -64,11 +64,8 @@ impl Usage {
             }
             return true;
         }
-        if !writes
-            && let Some(read) = inside.reads.get(self.key)
-            && read.era == self.era.load(Acquire)
-        {
-            read.last.0.store(number, Relaxed);
+        if !writes && let Some(last) = inside.reads.get(self.key, self.era.load(Acquire)) {
+            last.0.store(number, Relaxed);
             return true;
         }
         false

@@ -26,7 +26,11 @@ impl Wait {
     /// Returns whether those commands are settled, after waiting up to `timeout`.
     #[inline]
     fn is_over(&mut self, queue: &Queue, timeout: Duration) -> Result<bool> {
-        queue.gate.door.check_running()?;
+        if let Err(stopped) = queue.gate.door.check_running() {
+            // A stop lets queued work end, so a wait that began before it still gets its outcome.
+            let has_ended = self.last.is_some_and(|last| queue.history.settled() >= last);
+            return if has_ended { Ok(true) } else { Err(stopped) };
+        }
         if let Some(mut inside) = queue.gate.bypass_within(timeout) {
             let last = *self.last.get_or_insert_with(|| queue.tally.count(|| inside.submitted));
             let has_later_work = inside.submitted > last;
@@ -45,13 +49,19 @@ impl Wait {
 
 /// Waits, outside the gate, until command `number` is settled.
 fn wait_for_command(queue: &Queue, number: u64, limit: &TimeLimit, since: Instant) -> Result<()> {
+    let left = || limit.length.saturating_sub(since.elapsed());
     loop {
-        queue.gate.door.check_running()?;
-        let left = limit.length.saturating_sub(since.elapsed());
-        match queue.progress(number, left.min(SLICE)) {
-            Progress::Settled => return Ok(()),
-            Progress::Before(checkpoint) if checkpoint.wait(left.min(CHECKPOINT_SLICE)) => {}
-            _ => limit.check(since, WHAT)?,
+        let progress = queue.progress(number, left().min(SLICE));
+        if let Progress::Settled = progress {
+            return Ok(());
+        }
+        // If the backend has just stopped, the command was settled first.
+        let stopped = queue.gate.door.check_running();
+        if queue.history.settled() < number {
+            stopped.and_then(|()| limit.check(since, WHAT))?;
+        }
+        if let Progress::Before(checkpoint) = progress {
+            checkpoint.wait(left().min(CHECKPOINT_SLICE));
         }
     }
 }

@@ -54,7 +54,6 @@ pub(crate) struct Meter {
     /// Calls made outside any stream.
     other_calls: AtomicU64,
     bytes: AtomicU64,
-    bytes_freed: AtomicU64,
     deferred_frees: AtomicU64,
     counts: Mutex<Counts>,
 }
@@ -131,12 +130,6 @@ impl Meter {
 
     pub(crate) fn freed(&self, bytes: u64) {
         self.bytes.fetch_sub(bytes, Relaxed);
-        self.bytes_freed.fetch_add(bytes, Relaxed);
-    }
-
-    /// All bytes that were ever freed.
-    pub(crate) fn bytes_freed(&self) -> u64 {
-        self.bytes_freed.load(Relaxed)
     }
 
     pub(crate) fn count_deferred_free(&self) {

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use hotbay_plugin_api::{DeviceFacts, ErrorKind, Health, HealthReport};
 
@@ -30,6 +31,7 @@ pub(super) fn check(
     serving: ServingGuard,
     generation: u64,
     answered: &Cancel,
+    limit: Duration,
 ) -> Findings {
     bay.sweep();
     let devices = serving.listed();
@@ -49,7 +51,8 @@ pub(super) fn check(
             return Some((device, own));
         }
         // If the generation has been replaced or stopped meanwhile, there is nothing to report.
-        let _permit = bay.permit_own_check().ok().filter(|it| it.serving.is_same_as(&serving))?;
+        let _permit =
+            bay.permit_own_check(limit).ok().filter(|it| it.serving.is_same_as(&serving))?;
         let listed = ListedDevice { handle, facts: DeviceFacts::clone(&device.facts()) };
         let check = if is_suspect { check_known_answers } else { spot_check };
         Some(match check(device.plugin(), serving.instance(), listed) {

@@ -1,7 +1,7 @@
 //! One backend's periodic duties: health checks, and the events about its health and its figures.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use hotbay_plugin_api::{Health, HealthReport};
 
@@ -161,7 +161,9 @@ impl Monitor {
                 }
                 answer(&mut self.asked);
             }
-            None if is_due || !self.asked.is_empty() => self.begin_check(running.source.generation),
+            None if is_due || !self.asked.is_empty() => {
+                self.begin_check(running.source.generation, limit)
+            }
             _ => {}
         }
         self.announce(running);
@@ -171,7 +173,7 @@ impl Monitor {
         }
     }
 
-    fn begin_check(&mut self, generation: u64) {
+    fn begin_check(&mut self, generation: u64, limit: Duration) {
         self.last_checked = Instant::now();
         let Ok(serving) = self.bay.serving() else { return };
         let (bay, deliver, answered) = (self.bay.clone(), self.deliver.clone(), Cancel::default());
@@ -179,7 +181,7 @@ impl Monitor {
         let check =
             Check { since: Instant::now(), answered: answered.clone(), is_overdue: false, waiting };
         let spawned = spawn("hotbay-health", move || {
-            deliver(health::check(&bay, serving, generation, &answered));
+            deliver(health::check(&bay, serving, generation, &answered, limit));
         });
         self.check = spawned.is_ok().then_some(check);
     }

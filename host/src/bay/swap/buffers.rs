@@ -2,7 +2,7 @@
 //! copy.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
+use std::sync::atomic::Ordering::{Acquire, SeqCst};
 
 use hotbay_plugin_api::ErrorKind;
 
@@ -20,7 +20,7 @@ use crate::error::{Code, Error, Result};
 use crate::time_limit::{Watch, cancelled};
 
 /// No plugin is called under the register's lock, so its buffers are read this many at a time.
-const BATCH: usize = 512;
+const BATCH: usize = 64;
 
 pub(super) struct MovedBuffers {
     next: CallGuard,
@@ -39,49 +39,60 @@ impl Drop for MovedBuffers {
 }
 
 impl MovedBuffers {
+    /// Takes its memory, and touches it, before the gates close. Fresh pages would lengthen the pause.
+    pub(super) fn new(bay: &Bay, rebuilt: &Rebuilt) -> Self {
+        let count = bay.register.bypass().buffers.len();
+        let [handles, lent, adopted] = [(); 3].map(|()| {
+            let mut list = std::hint::black_box(vec![BufferHandle(1); count + count / 8]);
+            list.clear();
+            list
+        });
+        Self { next: rebuilt.next.instance().guard(), handles, lent, adopted, bytes_copied: 0 }
+    }
+
     pub(super) fn prepare(
+        &mut self,
         bay: &Bay,
         attempt: &Attempt,
         rebuilt: &Rebuilt,
         watch: &Watch,
-    ) -> Result<Self> {
+    ) -> Result<()> {
         let register = bay.register.bypass();
         let (count, places) = (register.buffers.len(), register.buffers.capacity());
-        // The ABI allows one handover call at a time, and an earlier swap's may still be stuck.
-        let can_lend = register.abandoned_calls.iter().all(|call| call.load(SeqCst) == 0);
+        // The ABI allows no handover beside a health check's work or another handover call, and
+        // either may be stuck.
+        let can_lend = register.abandoned_calls.iter().all(|call| call.load(SeqCst) == 0)
+            && bay.checks.is_empty();
         drop(register);
-        let [handles, lent, adopted] = [(); 3].map(|()| Vec::with_capacity(count));
-        let next = rebuilt.next.instance().guard();
-        let mut moved = Self { next, handles, lent, adopted, bytes_copied: 0 };
 
         let devices = bay.all_devices();
         let on_next: Vec<_> =
             devices.iter().map(|it| rebuilt.find(it).map(|it| it.handle)).collect();
         let (mut batch, mut description) = (Vec::with_capacity(BATCH), Description::default());
         for first in (0..places).step_by(BATCH) {
-            if moved.handles.len() == count {
+            if self.handles.len() == count {
                 break;
             }
             let register = bay.register.bypass();
             batch.extend((first..first + BATCH).filter_map(|index| {
-                register.buffers.get(index).map(|it| (index, it.handle, it.size, it.device))
+                let entry = register.buffers.get(index)?;
+                Some((index, register.buffer_handles.get(index), entry.size, entry.device))
             }));
             drop(register);
             for (index, handle, size, device) in batch.drain(..) {
-                watch.proceed()?;
-                let device = on_next[device].clone()?;
+                let device = *on_next[device].as_ref().map_err(Error::clone)?;
                 let borrowed = can_lend.then(|| {
                     attempt.call_old(handle.0, watch, |old| {
                         old.describe(handle, size, &mut description)
                     })?;
                     watch.proceed()?;
-                    moved.next.adopt(device, &description)
+                    self.next.adopt(device, &description)
                 });
                 match borrowed {
                     Some(Ok(adopted)) => {
-                        moved.handles.push(adopted);
-                        moved.lent.push(handle);
-                        moved.adopted.push(adopted);
+                        self.handles.push(adopted);
+                        self.lent.push(handle);
+                        self.adopted.push(adopted);
                     }
                     Some(Err(error)) if error.kind() != ErrorKind::Unsupported => {
                         return Err(error.about("handing a buffer over"));
@@ -90,13 +101,13 @@ impl MovedBuffers {
                         let cell =
                             bay.register.bypass().buffers.get(index).map(|it| it.cell.clone());
                         let cell = cell.ok_or_else(|| cancelled("the swap"))?;
-                        let copied = moved.copy(attempt, &cell, device, watch);
+                        let copied = self.copy(attempt, &cell, device, watch);
                         copied.map_err(|error| error.about("copying a buffer"))?;
                     }
                 }
             }
         }
-        Ok(moved)
+        Ok(())
     }
 
     /// Copies a buffer through host memory.
@@ -135,22 +146,19 @@ impl MovedBuffers {
     }
 
     /// Makes the next generation the owner of what it has borrowed.
-    pub(super) fn commit(mut self, bay: &Bay, attempt: &Attempt, watch: &Watch) -> Result<Self> {
+    pub(super) fn commit(&mut self, bay: &Bay, attempt: &Attempt, watch: &Watch) -> Result<()> {
         let lent = Arc::new(std::mem::take(&mut self.lent));
-        attempt.commit(bay, lent, (&self.next, &self.adopted), watch).map(|()| self)
+        attempt.commit(bay, lent, (&self.next, &self.adopted), watch)
     }
 
     /// Points every buffer at the next generation, and returns the old handles.
-    pub(super) fn switch(
-        mut self,
-        register: &mut Register,
-    ) -> impl Iterator<Item = Handle> + use<> {
+    pub(super) fn switch(&mut self, register: &mut Register) -> Vec<BufferHandle> {
         let mut handles = std::mem::take(&mut self.handles);
-        for ((_, entry), handle) in register.buffers.iter_mut().zip(&mut handles) {
-            entry.cell.handle.store(handle.0, Relaxed);
-            std::mem::swap(&mut entry.handle, handle);
+        for ((index, _), handle) in register.buffers.iter().zip(&mut handles) {
+            let new = std::mem::replace(handle, register.buffer_handles.get(index));
+            register.buffer_handles.set(index, new);
         }
-        handles.into_iter().map(Handle::Buffer)
+        handles
     }
 }
 
