@@ -96,17 +96,23 @@ impl Bay {
     #[inline(always)]
     pub(crate) fn submit(&self, queue: &Arc<Queue>, command: &Command<'_>) -> Result<()> {
         let mut inside = self.admit(queue, command)?;
-        let is_empty = command.is_empty();
+        if command.is_empty() {
+            return queue.tally.count(|| Ok(()));
+        }
+        // The log is written first, so that its stores overlap the backend's work.
+        let logged = inside.open.log.len();
+        log(&mut inside, command);
         let submitted = queue.tally.count(
             #[inline(always)]
-            || if is_empty { Ok(()) } else { inside.instance.submit(inside.handle, command) },
+            || inside.instance.submit(inside.handle, command),
         );
-        queue.device.counted(submitted)?;
-        if !is_empty {
-            log(&mut inside, command);
-            if let Command::Op(op) = command {
-                queue.device.needs.note_op(op.signature());
-            }
+        if let Err(error) = submitted {
+            // A call that fails has written nothing.
+            inside.open.log.truncate(logged);
+            return queue.device.counted(Err(error));
+        }
+        if let Command::Op(op) = command {
+            queue.device.needs.note_op(op.signature());
         }
         Ok(())
     }
