@@ -60,14 +60,16 @@ unsafe extern "C" fn report(_: *mut (), code: abi::Bytes, message: abi::Bytes, h
     replace_report(Some(Box::new([code, message, help].map(|part| unsafe { text(part) }))));
 }
 
-/// The ABI lets only the calling thread report, so one sink serves every call. Building a sink for
-/// each would cost a small call a tenth of its time.
-const ERROR_SINK: abi::ErrorSink = abi::ErrorSink { context: std::ptr::dangling_mut(), report };
+/// The ABI lets only the calling thread report, so one sink serves every call.
+const ERROR_SINK: &abi::ErrorSink = &abi::ErrorSink { context: std::ptr::dangling_mut(), report };
 
 /// Makes a call that may be pending. Returns whether it is done.
 #[inline(always)]
 pub(super) fn call_waiting(call: impl FnOnce(abi::ErrorSink) -> abi::Status) -> Result<bool> {
-    match (call(ERROR_SINK), replace_report(None)) {
+    // If the compiler saw the value, it would store the two halves and then load them as one, and
+    // the processor's wait for those stores would be a tenth of a small call.
+    let sink = *std::hint::black_box(ERROR_SINK);
+    match (call(sink), replace_report(None)) {
         (abi::STATUS_OK, None) => Ok(true),
         (status, report) => unusual_outcome(status, report),
     }
