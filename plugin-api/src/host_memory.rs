@@ -79,6 +79,7 @@ impl Release for Block {
 }
 
 impl HostMemory {
+    #[inline]
     fn with_block(block: MaybeOwned<Block>, kind: MemoryKind) -> Self {
         Self { block, kind, stand_in: OnceLock::new(), hides_borrowed_bytes: false }
     }
@@ -90,6 +91,7 @@ impl HostMemory {
 
     /// Borrows a block that an earlier generation allocated in the same way. Any other offer is
     /// "unsupported", so the host copies that buffer.
+    #[inline]
     pub fn adopt(offer: Offer<'_>) -> Result<Self> {
         let source = [Source::Heap, Source::Pages]
             .into_iter()
@@ -103,6 +105,7 @@ impl HostMemory {
     }
 
     /// Describes the block for the next generation.
+    #[inline]
     pub fn describe(&self) -> Allocation {
         let Block { start, size, source } = *self.current_block();
         let address = start.as_ptr().expose_provenance() as u64;
@@ -111,6 +114,7 @@ impl HostMemory {
     }
 
     /// Records whether dropping this value releases the block.
+    #[inline]
     pub fn commit(&mut self, ownership: Ownership) {
         // A value that was cut off and then pooled may be in a new buffer by now. The commit is
         // then about the stand-in, which is what `describe` described.
@@ -132,11 +136,13 @@ impl HostMemory {
     }
 
     /// The kind of memory that was requested.
+    #[inline]
     pub fn kind(&self) -> MemoryKind {
         self.kind
     }
 
     /// The block's size in bytes.
+    #[inline]
     pub fn size(&self) -> usize {
         self.block.size
     }

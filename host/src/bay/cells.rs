@@ -30,13 +30,20 @@ impl BufferHandles {
         BufferHandle(self.0[index / PAGE][index % PAGE].load(Relaxed))
     }
 
-    /// `index` is at most one past the highest so far.
-    #[inline]
-    pub(super) fn set(&mut self, index: usize, handle: BufferHandle) {
+    /// Gives a new buffer its handle. `index` is at most one past the highest so far.
+    pub(super) fn add(&mut self, index: usize, handle: BufferHandle) {
         if index / PAGE == self.0.len() {
             self.0.push(Arc::new(std::array::from_fn(|_| AtomicU64::new(0))));
         }
-        self.0[index / PAGE][index % PAGE].store(handle.0, Relaxed);
+        self.replace(index, handle);
+    }
+
+    #[inline]
+    pub(super) fn replace(&self, index: usize, handle: BufferHandle) -> BufferHandle {
+        let slot = &self.0[index / PAGE][index % PAGE];
+        let old = BufferHandle(slot.load(Relaxed));
+        slot.store(handle.0, Relaxed);
+        old
     }
 }
 
@@ -55,7 +62,7 @@ pub(crate) struct BufferCell {
 }
 
 impl BufferCell {
-    /// Its handle must have been set.
+    /// Its handle must have been added.
     pub(super) fn new(
         index: usize,
         handles: &BufferHandles,

@@ -50,7 +50,7 @@ impl Bay {
             self.make(device, None, alloc, Handle::Buffer, |register, handle| {
                 let slot = register.buffers.vacant_entry();
                 let (index, handles) = (slot.key(), &mut register.buffer_handles);
-                handles.set(index, handle);
+                handles.add(index, handle);
                 let cell = Arc::new(BufferCell::new(index, handles, device, size, kind));
                 slot.insert(BufferEntry { cell: cell.clone(), size, device: device.index });
                 device.meter.allocated(size as u64);

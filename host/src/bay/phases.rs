@@ -6,7 +6,6 @@ use std::time::Duration;
 use super::closing::Closing;
 use super::gate::Gated;
 use super::register::{Phase, Register};
-use super::serving::Serving;
 use super::{Bay, release};
 use crate::backend::{Instance, ListedDevice};
 use crate::error::{Code, Error, Result};
@@ -36,20 +35,12 @@ impl Bay {
         }
     }
 
-    pub(super) fn serving_of(
-        &self,
-        instance: Arc<Instance>,
-        listing: Vec<ListedDevice>,
-    ) -> Arc<Serving> {
-        let serving = Arc::new(Serving::new(instance));
-        self.devices.take_listing(&serving, listing);
-        serving
-    }
-
     /// Lets calls in to a started instance. The bay must have no residents.
     pub(crate) fn dock(&self, instance: Arc<Instance>, listing: Vec<ListedDevice>) {
+        let serving = self.devices.serving(instance, &[]);
+        self.devices.take_listing(&serving, listing);
         let mut register = self.register.bypass();
-        register.serving = Some(self.serving_of(instance, listing));
+        register.serving = Some(serving);
         self.set_phase(&mut register, Phase::Running);
     }
 

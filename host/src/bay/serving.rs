@@ -24,10 +24,6 @@ struct Offered {
 }
 
 impl Serving {
-    pub(super) fn new(instance: Arc<Instance>) -> Self {
-        Self { instance, devices: Mutex::default() }
-    }
-
     pub(super) fn handle_of(&self, device: &Device) -> Result<DeviceHandle> {
         let devices = self.devices.lock();
         let offered = devices.iter().find(|offered| std::ptr::eq(&*offered.device, device));
@@ -92,6 +88,21 @@ impl KnownDevices {
 
     pub(super) fn all(&self) -> Vec<Arc<Device>> {
         self.all.lock().clone()
+    }
+
+    /// An instance with its handles for the devices that are known already. It changes no device,
+    /// so a swap can make it early, and [`take_listing`](Self::take_listing) after the pause.
+    pub(super) fn serving(
+        &self,
+        instance: Arc<Instance>,
+        listing: &[ListedDevice],
+    ) -> Arc<Serving> {
+        let all = self.all.lock();
+        let known = listing.iter().filter_map(|ListedDevice { handle, facts }| {
+            let device = all.iter().find(|it| it.facts().stable_id == facts.stable_id)?.clone();
+            Some(Offered { device, handle: *handle, is_listed: true })
+        });
+        Arc::new(Serving { instance, devices: Mutex::new(known.collect()) })
     }
 
     /// Gives `serving` a new listing. A device is the same as before if its stable id is.

@@ -95,6 +95,7 @@ impl Bay {
         drain: Duration,
         watch: &Watch,
     ) -> Result<Ended> {
+        let next = self.devices.serving(rebuilt.next.instance().clone(), &rebuilt.listing);
         let mut buffers = MovedBuffers::new(self, &rebuilt);
         let busy_streams = self.close(&attempt.closing, drain, watch)?;
         if !rebuilt.has_every_kernel(&self.register.bypass()) {
@@ -104,7 +105,7 @@ impl Bay {
         // Prepare the rest. Only the next generation changes, and it only borrows.
         rebuilt.complete(self, attempt, watch)?;
         let events = SettledEvents::prepare(self, attempt, watch)?;
-        buffers.prepare(self, attempt, &rebuilt, watch)?;
+        buffers.prepare(self, attempt, watch)?;
 
         // The memory changes owners. After this, no plugin is called and nothing can fail.
         buffers.commit(self, attempt, watch)?;
@@ -116,14 +117,15 @@ impl Bay {
             busy_streams,
             ..Swap::default()
         };
-        let old_buffers = buffers.switch(&mut register);
+        let old_buffers = buffers.switch(&register);
         let mut old_handles = events.switch(&mut register);
-        let (next, listing) = rebuilt.switch(&mut register, &mut old_handles);
-        register.serving = Some(self.serving_of(next, listing));
+        rebuilt.switch(&mut register, &mut old_handles);
+        register.serving = Some(next.clone());
         register.abandoned_calls.clear();
         drop(register);
         attempt.closing.reopen();
 
+        self.devices.take_listing(&next, std::mem::take(&mut rebuilt.listing));
         let old_buffers = old_buffers.into_iter().map(Handle::Buffer);
         attempt.old.instance.destroy_later(old_handles.into_iter().chain(old_buffers));
         Ok(Ended::Switched(swap))

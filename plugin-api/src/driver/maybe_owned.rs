@@ -56,6 +56,7 @@ impl<T: Release> MaybeOwned<T> {
     }
 
     /// The allocation in `offer`, which the previous generation still owns.
+    #[inline]
     pub fn borrowed(allocation: T, offer: &Offer<'_>) -> Self {
         Self { allocation: ManuallyDrop::new(allocation), loan: Some(offer.loan.clone()) }
     }
@@ -64,6 +65,7 @@ impl<T: Release> MaybeOwned<T> {
     ///
     /// A borrowed allocation becomes owned only by an `Ownership` of its own buffer, and only until
     /// the host frees that buffer.
+    #[inline]
     pub fn commit(&mut self, ownership: Ownership) {
         match &self.loan {
             None if !ownership.is_ours => self.loan = Some(ownership.loan),

@@ -4,6 +4,7 @@ use std::ptr::null_mut;
 
 use super::Source;
 
+#[inline]
 pub(super) fn deallocator(source: Source) -> &'static str {
     match source {
         Source::Heap => "free",

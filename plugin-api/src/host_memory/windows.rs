@@ -10,6 +10,7 @@ use windows_sys::Win32::System::Memory::{
 
 use super::Source;
 
+#[inline]
 pub(super) fn deallocator(source: Source) -> &'static str {
     match source {
         Source::Heap => "HeapFree",

@@ -85,6 +85,7 @@ impl Allocation {
     ///
     /// The description must be true of the buffer that it is returned for: the next generation
     /// will read, write and release those `size` bytes.
+    #[inline]
     pub unsafe fn new(
         deallocator: &'static str,
         address: u64,
@@ -120,16 +121,19 @@ pub struct Offer<'a> {
 
 impl Offer<'_> {
     /// The name of the function that releases the allocation.
+    #[inline]
     pub fn deallocator(&self) -> &str {
         self.deallocator
     }
 
     /// The address or handle that the deallocator takes.
+    #[inline]
     pub fn address(&self) -> u64 {
         self.raw.address
     }
 
     /// Bytes allocated.
+    #[inline]
     pub fn size(&self) -> usize {
         self.raw.size as usize
     }
@@ -140,6 +144,7 @@ impl Offer<'_> {
     }
 
     /// The kind that was asked for.
+    #[inline]
     pub fn kind(&self) -> MemoryKind {
         self.kind
     }
@@ -155,6 +160,7 @@ pub struct Ownership {
 
 impl Ownership {
     /// Whether this generation releases the memory.
+    #[inline]
     pub fn is_ours(&self) -> bool {
         self.is_ours
     }

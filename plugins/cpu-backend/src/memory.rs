@@ -234,16 +234,19 @@ fn fill<T: Element>(stream: &mut Stream, to: At<'_>, pattern: &[u8], count: usiz
 unsafe impl Handover for Cpu {
     const TRACKS_LOANS: bool = false;
 
+    #[inline]
     fn describe(&self, buffer: &HostMemory) -> Result<Allocation> {
         Ok(buffer.describe())
     }
 
+    #[inline]
     fn adopt(&self, _: u32, offer: Offer<'_>) -> Result<HostMemory> {
         let block = HostMemory::adopt(offer)?;
         lock(&self.pool.state).used += block.size() as u64;
         Ok(block)
     }
 
+    #[inline]
     fn commit(&self, buffer: &mut HostMemory, ownership: Ownership) {
         buffer.commit(ownership);
     }

@@ -24,6 +24,8 @@ const BATCH: usize = 64;
 
 pub(super) struct MovedBuffers {
     next: CallGuard,
+    /// The next generation's handle for each of the bay's devices.
+    devices: Vec<Result<DeviceHandle>>,
     /// The next generation's handle for each buffer, in the register's order.
     handles: Vec<BufferHandle>,
     /// The old and the new handles of the buffers that are borrowed.
@@ -39,24 +41,31 @@ impl Drop for MovedBuffers {
 }
 
 impl MovedBuffers {
-    /// Takes its memory, and touches it, before the gates close. Fresh pages would lengthen the pause.
+    /// Fills its lists once with the present handles, before the gates close. The pause then meets
+    /// no fresh page, and finds the register in this processor's cache.
     pub(super) fn new(bay: &Bay, rebuilt: &Rebuilt) -> Self {
-        let count = bay.register.bypass().buffers.len();
-        let [handles, lent, adopted] = [(); 3].map(|()| {
-            let mut list = std::hint::black_box(vec![BufferHandle(1); count + count / 8]);
-            list.clear();
-            list
-        });
-        Self { next: rebuilt.next.instance().guard(), handles, lent, adopted, bytes_copied: 0 }
+        let register = bay.register.bypass();
+        let mut present = Vec::with_capacity(register.buffers.len());
+        present
+            .extend(register.buffers.iter().map(|(index, _)| register.buffer_handles.get(index)));
+        drop(register);
+        let mut lists = std::hint::black_box([present.clone(), present.clone(), present]);
+        lists.iter_mut().for_each(Vec::clear);
+        let [handles, lent, adopted] = lists;
+        let devices = bay.all_devices();
+        let on_next: Vec<_> =
+            devices.iter().map(|it| rebuilt.find(it).map(|it| it.handle)).collect();
+        Self {
+            next: rebuilt.next.instance().guard(),
+            devices: on_next,
+            handles,
+            lent,
+            adopted,
+            bytes_copied: 0,
+        }
     }
 
-    pub(super) fn prepare(
-        &mut self,
-        bay: &Bay,
-        attempt: &Attempt,
-        rebuilt: &Rebuilt,
-        watch: &Watch,
-    ) -> Result<()> {
+    pub(super) fn prepare(&mut self, bay: &Bay, attempt: &Attempt, watch: &Watch) -> Result<()> {
         let register = bay.register.bypass();
         let (count, places) = (register.buffers.len(), register.buffers.capacity());
         // The ABI allows no handover beside a health check's work or another handover call, and
@@ -65,9 +74,6 @@ impl MovedBuffers {
             && bay.checks.is_empty();
         drop(register);
 
-        let devices = bay.all_devices();
-        let on_next: Vec<_> =
-            devices.iter().map(|it| rebuilt.find(it).map(|it| it.handle)).collect();
         let (mut batch, mut description) = (Vec::with_capacity(BATCH), Description::default());
         for first in (0..places).step_by(BATCH) {
             if self.handles.len() == count {
@@ -80,7 +86,7 @@ impl MovedBuffers {
             }));
             drop(register);
             for (index, handle, size, device) in batch.drain(..) {
-                let device = *on_next[device].as_ref().map_err(Error::clone)?;
+                let device = *self.devices[device].as_ref().map_err(Error::clone)?;
                 let borrowed = can_lend.then(|| {
                     attempt.call_old(handle.0, watch, |old| {
                         old.describe(handle, size, &mut description)
@@ -152,11 +158,10 @@ impl MovedBuffers {
     }
 
     /// Points every buffer at the next generation, and returns the old handles.
-    pub(super) fn switch(&mut self, register: &mut Register) -> Vec<BufferHandle> {
+    pub(super) fn switch(&mut self, register: &Register) -> Vec<BufferHandle> {
         let mut handles = std::mem::take(&mut self.handles);
         for ((index, _), handle) in register.buffers.iter().zip(&mut handles) {
-            let new = std::mem::replace(handle, register.buffer_handles.get(index));
-            register.buffer_handles.set(index, new);
+            *handle = register.buffer_handles.replace(index, *handle);
         }
         handles
     }

@@ -7,9 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::attempt::{Attempt, NO_HANDLE};
-use crate::backend::{
-    CallGuard, DeviceHandle, Handle, Instance, KernelHandle, ListedDevice, StreamHandle,
-};
+use crate::backend::{CallGuard, DeviceHandle, Handle, KernelHandle, ListedDevice, StreamHandle};
 use crate::bay::Bay;
 use crate::bay::cells::KernelCell;
 use crate::bay::device::Device;
@@ -21,7 +19,7 @@ use crate::time_limit::Watch;
 /// The next generation, and what has been made on it ahead of the switch.
 pub(super) struct Rebuilt {
     pub(super) next: CallGuard,
-    listing: Vec<ListedDevice>,
+    pub(super) listing: Vec<ListedDevice>,
     /// By the address of the cell, which is held so that no other cell gets that address.
     kernels: HashMap<usize, (Arc<KernelCell>, KernelHandle)>,
     /// Idle streams, by the index of their device.
@@ -136,12 +134,7 @@ impl Rebuilt {
     }
 
     /// Points every kernel and stream at the next generation, and adds their old handles to `old`.
-    /// Returns that generation and its devices.
-    pub(super) fn switch(
-        &mut self,
-        register: &mut Register,
-        old: &mut Vec<Handle>,
-    ) -> (Arc<Instance>, Vec<ListedDevice>) {
+    pub(super) fn switch(&mut self, register: &mut Register, old: &mut Vec<Handle>) {
         for (_, cell) in &register.kernels {
             let (_, kernel) = self.kernels.remove(&address(cell)).expect("each was rebuilt");
             old.push(Handle::Kernel(KernelHandle(cell.handle.swap(kernel.0, Relaxed))));
@@ -155,6 +148,5 @@ impl Rebuilt {
             let mut inside = entry.queue.gate.bypass();
             (inside.instance, inside.handle) = (self.next.instance().clone(), stream);
         }
-        (self.next.instance().clone(), std::mem::take(&mut self.listing))
     }
 }
