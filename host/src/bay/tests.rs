@@ -234,8 +234,13 @@ fn views_checks_and_futures_keep_clear_of_a_handover() {
     let reached = explore(|rig| {
         let stream = rig.context.create_stream().unwrap();
         let mut pinned = rig.context.alloc_in::<u32>(MemoryKind::Pinned, LEN).unwrap();
+        let is_over = Cancel::default();
         thread::scope(|scope| {
-            scope.spawn(|| rig.context.accelerator().check_known_answers().unwrap());
+            scope.spawn(|| {
+                while !is_over.is_raised() {
+                    rig.context.accelerator().check_known_answers().unwrap();
+                }
+            });
             scope.spawn(|| {
                 for value in 0..4 {
                     stream.fill(&mut pinned, value).unwrap();
@@ -250,6 +255,7 @@ fn views_checks_and_futures_keep_clear_of_a_handover() {
                 // Only a view can fail it, if the next generation would copy.
                 assert!(swapped.err().is_none_or(|error| *error.code() == Code::UNAVAILABLE));
             }
+            is_over.raise();
         });
     });
     assert_reached(&[&reached.busy_swaps]);
