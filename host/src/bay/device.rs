@@ -107,6 +107,12 @@ impl Device {
         result.inspect_err(|error| self.count_failure(error))
     }
 
+    /// [`counted`](Self::counted), for a call outside any stream, which no stream's tally counts.
+    pub(super) fn counted_call<T>(&self, result: Result<T>) -> Result<T> {
+        self.meter.count_call();
+        self.counted(result)
+    }
+
     /// Counts a failed call, and takes a lost device out of selection at once.
     #[cold]
     pub(super) fn count_failure(&self, error: &Error) {

@@ -74,8 +74,7 @@ impl Bay {
                 is_last_chance || !is_full(&made)
             });
         }
-        device.meter.count_call();
-        device.counted(made)
+        device.counted_call(made)
     }
 
     pub(crate) fn make_kernel(
@@ -94,8 +93,7 @@ impl Bay {
             let cell = KernelCell::new(slot.key(), handle, device, source.clone());
             slot.insert(Arc::new(cell)).clone()
         });
-        device.meter.count_call();
-        device.counted(made)
+        device.counted_call(made)
     }
 
     pub(crate) fn make_stream(&self, device: &Arc<Device>) -> Result<Arc<Queue>> {
@@ -109,8 +107,7 @@ impl Bay {
                 Arc::new(Queue::new(slot.key(), (instance, handle), device, history, stalls));
             slot.insert(StreamEntry { queue, handle }).queue.clone()
         });
-        device.meter.count_call();
-        device.counted(made)
+        device.counted_call(made)
     }
 
     /// Has the backend `create` something, and then `add`s it to the register, through `gate` if

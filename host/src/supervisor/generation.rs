@@ -155,7 +155,9 @@ impl Generation {
 
     /// Gives the calls in progress up to `limit` to return.
     pub(super) fn wait_until_quiet(&self, limit: Duration) {
-        let _ = TimeLimit::new(limit).poll("", || self.is_quiet());
+        if let Some(instance) = &self.instance {
+            let _ = instance.wait_until_quiet(&TimeLimit::new(limit));
+        }
     }
 
     pub(super) fn load(
