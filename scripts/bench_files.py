@@ -51,12 +51,17 @@ def scan_seconds(hotbay: Path, work: Path) -> dict[int, float]:
 
 
 def wait_for(lines: Iterable[str], key: str, value: str) -> None:
-    if not any(json.loads(line).get(key) == value for line in lines):
-        sys.exit(f"hotbay ended before an event with {key} {value}")
+    for event in map(json.loads, lines):
+        # A warning would mean that the trial was not whole.
+        if event["event"] in ("warning", "swap-failed"):
+            sys.exit(event["error"]["message"])
+        if event.get(key) == value:
+            return
+    sys.exit(f"hotbay ended before an event with {key} {value}")
 
 
 def rename_seconds(hotbay: Path, plugin: Path, work: Path) -> float:
-    """From renaming a file that was never probed into place until `swapped`, under traffic."""
+    """From renaming a file that was never tried into place until `swapped`, under traffic."""
     library, folder = plugin.read_bytes(), work / "plugins"
     folder.mkdir()
     (folder / plugin.name).write_bytes(library)
@@ -85,6 +90,7 @@ def main() -> None:
         work = Path(name)
         (work / "config.json").touch()
         os.environ.update(HOTBAY_CONFIG=f"{work}/config.json", HOTBAY_CACHE_DIR=f"{work}/cache")
+        os.environ.update(HOTBAY_STATE_DIR=f"{work}/state")
         scans = scan_seconds(built / "hotbay", work)
         for count, seconds in scans.items():
             print(f"scan of {count:4} files  {seconds * 1e3:7.1f} ms")

@@ -5,11 +5,11 @@
 
 mod calls;
 mod command;
+mod crashes;
 mod handles;
 mod handover;
 mod image;
 mod instance;
-mod probe;
 mod raw;
 mod services;
 mod sinks;
@@ -21,12 +21,12 @@ pub(crate) use calls::ListedDevice;
 pub(crate) use command::{
     Access, Argument, Command, LaunchSize, Matrix, Op, OpKind, Product, Repeat, Touch, Types,
 };
+pub(crate) use crashes::{CrashWatch, ProgramCode};
 pub(crate) use handles::{
     BufferHandle, DeviceHandle, EventHandle, Handle, KernelHandle, Place, StreamHandle,
 };
 pub(crate) use handover::Description;
 pub(crate) use image::Image;
 pub(crate) use instance::{CallGuard, Ending, Instance};
-pub(crate) use probe::{Probe, ProbeCommand, ProbeRequest, Trial};
 pub use raw::RawPlugin;
 pub(crate) use staging::{Staged, Staging};

@@ -15,6 +15,7 @@ mod marks;
 mod needs;
 mod poller;
 mod reads;
+mod shapes;
 mod stalls;
 
 mod closing;
@@ -115,7 +116,7 @@ pub(crate) struct CheckPermit {
 }
 
 impl Bay {
-    /// `alarm` is called when a device is lost.
+    /// `alarm` is called when a device is lost, or has had several faults.
     pub(crate) fn new(plugin: &str, alarm: impl Fn() + Send + Sync + 'static) -> Arc<Self> {
         Arc::new(Self {
             process: Process::current(),

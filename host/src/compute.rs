@@ -20,16 +20,20 @@ mod matmul;
 mod ops;
 mod transfer;
 
+mod private;
+
+mod cases;
 mod known_answers;
 
 pub use accelerator::Accelerator;
 pub use argument::Arg;
 pub use buffer::{Buffer, Slice, SliceMut};
+pub(crate) use cases::{Omitted, Runner, claimed_cases};
 pub use context::Context;
 pub use event::StreamEvent;
 pub use kernel::{Extent, Grid, Kernel};
-pub(crate) use known_answers::{check_known_answers, rehearse_swap, spot_check};
 pub use lease::Lease;
 pub use matmul::Matmul;
+pub(crate) use private::Examinee;
 pub use stream::Stream;
 pub use view::{View, ViewMut};

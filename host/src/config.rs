@@ -11,7 +11,7 @@ use std::sync::Arc;
 use serde_json::Value;
 
 pub(crate) use schema::{Problem, Schema, nearest};
-pub(crate) use settings::Settings;
+pub(crate) use settings::{Rollout, Settings};
 pub(crate) use text::{MOST_DEPTH, decode};
 
 use crate::error::{Code, Error, Result};
@@ -26,6 +26,8 @@ pub(crate) struct Sources {
     pub(crate) document: Option<Document>,
     pub(crate) plugin_dirs: Vec<PathBuf>,
     pub(crate) policy: Option<Policy>,
+    /// Unlike the others, it gives way to the config.
+    pub(crate) remember_crashes: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -108,6 +110,7 @@ impl Sources {
         let mut settings = Settings::from_value(value, &base, &mut problems);
         settings.file = file.map(Path::to_owned);
         settings.policy = self.policy.unwrap_or(settings.policy);
+        settings.remember_crashes.get_or_insert(self.remember_crashes);
         if !self.plugin_dirs.is_empty() {
             settings.plugin_dirs = Some(self.plugin_dirs.clone());
         }

@@ -70,6 +70,14 @@ codes! {
     CANCELLED = "cancelled", Unavailable;
     /// The backend computed a wrong result.
     WRONG_ANSWER = "wrong-answer", Fault;
+    /// The build is in the quarantine.
+    QUARANTINED = "quarantined", Invalid;
+    /// The build is slower than the serving one, on the shapes that the program uses.
+    TOO_SLOW = "too-slow", Invalid;
+    /// The build's trial could not be run, or not all of it, through no fault of the build's.
+    UNTRIED = "untried", Unavailable;
+    /// The program's own check refused the build.
+    REFUSED = "refused", Invalid;
     /// The device's driver is not installed.
     NO_DRIVER = "no-driver", Unavailable;
     /// A link-time stand-in was found in place of the driver.
@@ -178,6 +186,12 @@ impl Error {
         if !self.0.message.starts_with(&subject) {
             self.0.message = format!("{subject}: {}", self.0.message);
         }
+        self
+    }
+
+    /// Adds what follows from it to the message.
+    pub(crate) fn followed_by(mut self, consequence: impl fmt::Display) -> Self {
+        self.0.message = format!("{}; {consequence}", self.0.message);
         self
     }
 

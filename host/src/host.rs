@@ -79,6 +79,20 @@ impl Host {
         self.core.ask(|reply| Message::Reload(id.to_owned(), reply))
     }
 
+    /// Quarantines the build that serves this id, and goes back to an earlier one: the build that it
+    /// replaced, while it is on probation, or else the next best file. Buffers stay as they are.
+    ///
+    /// If no earlier build works, it fails and quarantines nothing. If one works but cannot take over
+    /// yet, it fails with the reason, and the host goes on trying.
+    pub fn roll_back(&self, id: &str) -> Result<Swap> {
+        self.roll_back_async(id).wait()
+    }
+
+    /// [`roll_back`](Self::roll_back), as a future that can be cancelled.
+    pub fn roll_back_async(&self, id: &str) -> Task<Swap> {
+        self.core.ask(|reply| Message::RollBack(id.to_owned(), reply))
+    }
+
     /// Takes one step of a plugin's life, within the config's `timeout_seconds`, and returns the
     /// state after it. The host then leaves the plugin alone until it is running again.
     pub fn step(&self, id: &str, step: Step) -> Result<State> {

@@ -32,6 +32,7 @@ mod error;
 
 mod child;
 mod file;
+mod modules;
 mod process;
 mod sync;
 
@@ -45,6 +46,8 @@ mod config;
 
 mod catalog;
 
+mod quarantine;
+
 mod backend;
 
 mod bay;
@@ -52,6 +55,7 @@ mod bay;
 mod compute;
 
 mod selection;
+mod trial;
 
 mod supervisor;
 
@@ -80,10 +84,12 @@ pub use observe::{
     Subscription, Swap,
 };
 pub use policy::Policy;
+#[doc(hidden)]
+pub use quarantine::{Listing, Quarantine, Record};
 pub use selection::{Criteria, Verdict};
 pub use state::{IllegalTransition, State, Step};
-pub use supervisor::probe_hook;
 pub use task::Task;
+pub use trial::probe_hook;
 
 /// Property tests run the same cases every time.
 #[cfg(test)]

@@ -6,11 +6,12 @@
 
 // Each uses only those above it.
 mod board;
+mod evidence;
 mod failures;
-mod health;
-mod probe_child;
+mod probation;
 mod survey;
 
+mod health;
 mod plan;
 mod shared;
 
@@ -26,8 +27,6 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Once, mpsc};
 use std::time::{Duration, Instant};
 
-pub(crate) use probe_child::own_probe_command;
-pub use probe_child::probe_hook;
 pub(crate) use shared::{Message, Options, Shared};
 pub(crate) use survey::Survey;
 
@@ -35,6 +34,7 @@ use crate::backend::Staging;
 use crate::config::nearest;
 use crate::error::{Code, Error, Result};
 use crate::observe::{Bus, EventKind};
+use crate::quarantine::Quarantine;
 use crate::sync::{JoinHandle, spawn};
 use crate::task::Task;
 use crate::time_limit::Cancel;
@@ -72,6 +72,7 @@ pub(crate) fn start(
         bus,
         board,
         staging: Staging::default(),
+        quarantine: Default::default(),
         options,
         shutdown: Cancel::default(),
         untried: Once::new(),
@@ -156,6 +157,14 @@ impl Supervisor {
                 Some((orders, _)) => drop(orders.send(Order::Step(step, reply))),
                 None => reply.send(Err(self.unknown(&id))),
             },
+            Message::RollBack(id, reply) => {
+                // The earlier build may have been put in its folder a moment ago.
+                self.rescan(None);
+                match self.keepers.get(&id) {
+                    Some((orders, _)) => drop(orders.send(Order::RollBack(reply))),
+                    None => reply.send(Err(self.unknown(&id))),
+                }
+            }
             Message::Reload(id, reply) => {
                 // Its keeper gets the new catalog with the order, and so swaps once.
                 self.rescan(Some(&id));
@@ -192,7 +201,9 @@ impl Supervisor {
     }
 
     fn watch(&mut self) {
-        let dirs = self.survey.catalog().settings.plugin_dirs();
+        let settings = &self.survey.catalog().settings;
+        let mut dirs = settings.plugin_dirs();
+        dirs.extend(Quarantine::of(settings).map(|quarantine| quarantine.dir()));
         if self
             .watcher
             .as_mut()
@@ -217,7 +228,8 @@ impl Supervisor {
     fn hand_out(&mut self, except: Option<&str>) {
         let catalog = self.survey.catalog().clone();
         self.shared.board.set_catalog(catalog.clone(), self.survey.config_error().cloned());
-        self.survey.report(&self.shared.bus);
+        self.shared.quarantine.refresh(&catalog.settings);
+        self.survey.report(&self.shared.bus, self.shared.quarantine.listing().warnings);
         for (_, (orders, _)) in self.keepers.iter().filter(|(id, _)| Some(id.as_str()) != except) {
             let _ = orders.send(Order::Want(catalog.clone()));
         }

@@ -106,6 +106,25 @@ fn the_rust_scaffold_conforms() {
     Findings::of(&site, &cargo_build(&dir, None), &[]).pass(&OFFERED);
 }
 
+#[test]
+#[ignore = "builds the SDK's dependencies again, from the registry"]
+fn a_rust_backend_can_refuse_to_be_unmapped() {
+    let site = Site::new();
+    let dir = scaffold(&site, "acme", "rust");
+    patch(
+        &dir.join("src/lib.rs"),
+        &[("    type Config =", "    const CAN_UNLOAD: bool = false;\n    type Config =")],
+    );
+    let plugin = site.install("libacme.so", &fs::read(cargo_build(&dir, None)).unwrap());
+    let events = site.run(&["run", "--once", "--json", "--no-builtin"]).exits(0).events();
+    let retained = events.iter().find(|event| event["event"] == "retained").unwrap();
+    assert_eq!(retained["reason"], "the backend asks to stay mapped");
+    assert_eq!(
+        Findings::of(&site, &plugin, &["--only", "unload"]).named("skipped"),
+        ["unload/unmapped"]
+    );
+}
+
 /// Applies each of the guide's diffs whose file is in `dir`. Returns how many there were.
 fn follow_the_guide(dir: &Path) -> usize {
     let mut applied = 0;

@@ -25,7 +25,7 @@ fn no_snippet_goes_untested() {
         ("docs/configuration.md", &["jsonc"]),
         ("docs/embedding.md", &["rust", "rust"]),
         ("docs/opencl.md", &["c"]),
-        ("docs/operating.md", &["sh", "ini", "yaml"]),
+        ("docs/operating.md", &["text", "sh", "ini", "yaml"]),
     ];
     let names = fs::read_dir(repository("docs")).unwrap().map(|page| page.unwrap().file_name());
     let pages = names.map(|name| format!("docs/{}", name.display()));
@@ -48,14 +48,15 @@ fn ci_runs_the_readmes_first_commands() {
 }
 
 #[test]
-#[ignore = "needs `cargo build --release` and bash"]
-fn the_readmes_live_swap_fails_no_call() {
+#[ignore = "needs `cargo build --release`, bash and make"]
+fn the_readmes_live_swap_fails_no_call_and_turns_the_bad_build_away() {
     let site = Site::new();
+    fs::write(site.path("config.json"), "").unwrap();
     fs::create_dir(site.path("target")).unwrap();
     let release = hotbay_path().parent().unwrap().with_file_name("release");
     std::os::unix::fs::symlink(release, site.path("target/release")).unwrap();
     // Each pause becomes a wait for the event that it allows time for.
-    let patient = r#"exec > log; awaited=(exercising swapped)
+    let patient = r#"exec > log; awaited=(exercising swapped swap-failed)
         sleep() {
             timeout 120 bash -c "until grep -q ${awaited[0]} log; do sleep 0.1; done" || kill %%
             awaited=("${awaited[@]:1}")
@@ -63,6 +64,7 @@ fn the_readmes_live_swap_fails_no_call() {
     run_script(&site, &format!("{patient}\n{}", snippets("README.md", "sh")[1]));
     let log = fs::read_to_string(site.path("log")).unwrap();
     assert!(log.lines().last().unwrap().contains(" 0 failed, 0 wrong, 1 swap,"), "{log}");
+    assert!(log.contains("add of f32 (length 258") && log.contains("[wrong-answer]"), "{log}");
 }
 
 #[test]
@@ -118,7 +120,9 @@ fn the_rollout_is_confirmed_and_rolled_back() {
     assert_eq!(host.events.expect("swapped")["version"], "1.1.0");
     assert_eq!(run_script(&site, lines[1]).stdout.matches(r#""version": "1.1.0""#).count(), 2);
     run_script(&site, lines[2]);
-    assert_eq!(host.events.expect("swapped")["version"], "1.0.0");
+    assert_eq!(host.events.expect("rolled-back")["version"], "1.0.0");
+    run_script(&site, lines[3]);
+    assert_eq!(host.events.expect("swapped")["version"], "1.1.0");
 }
 
 /// Only their command lines and routes: neither systemd nor Kubernetes runs here.

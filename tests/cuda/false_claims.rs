@@ -9,7 +9,10 @@ use crate::rig::Rig;
 fn the_plugin_does_all_that_it_claims() {
     let rig = Rig::simulated(json!({}));
     rig.configure(json!({}));
-    let mut check = rig.command("check --timeout 600");
+    let mut check = rig.command("check --small --timeout 600");
     let report = Ran::of(check.arg(rig.path("plugins/libhotbay_cuda.so"))).exits(0).json();
     assert!(report["failed"] == 0 && report["passed"].as_u64() > Some(100), "{report:#}");
+    let native =
+        report["checks"].as_array().unwrap().iter().find(|it| it["name"] == "kernels/native");
+    assert_eq!(native.unwrap()["result"], "passed");
 }

@@ -5,6 +5,7 @@
 #![cfg(target_os = "linux")]
 
 mod any_gpu;
+mod bad_builds;
 mod failing_devices;
 mod false_claims;
 mod ignored_settings;

@@ -126,6 +126,30 @@ impl Rig {
         replace(&file, bytes);
     }
 
+    /// Deploys a build in whose kernels each `from` has become `to`, which is as long.
+    pub fn deploy_with(&self, (from, to): (&str, &str)) {
+        let mut bytes = fs::read(built_library("hotbay_cuda")).unwrap();
+        let places: Vec<_> = (0..bytes.len())
+            .filter(|&at| bytes[at] == b'[' && bytes[at..].starts_with(from.as_bytes()))
+            .collect();
+        assert!(!places.is_empty(), "no kernel has {from}");
+        places.into_iter().for_each(|at| bytes[at..at + from.len()].copy_from_slice(to.as_bytes()));
+        replace(&self.path("plugins/libhotbay_cuda.so"), bytes);
+    }
+
+    /// For a test in which a spoilt kernel has run.
+    pub fn forgive_misuse(&self) {
+        let _ = fs::remove_file(self.path("libcuda.so.1.log"));
+    }
+
+    /// Changes some of the host's own keys in the config file.
+    pub fn configure_host(&self, keys: Value) {
+        let mut config: Value =
+            serde_json::from_slice(&fs::read(self.path("config.json")).unwrap()).unwrap();
+        config.as_object_mut().unwrap().extend(keys.as_object().unwrap().clone());
+        replace(&self.path("config.json"), config.to_string());
+    }
+
     /// Writes the config file. `cuda` overrides the plugin's settings for tests, which leave NVRTC
     /// and cuBLAS off, and a null removes one.
     pub fn configure(&self, cuda: Value) {
@@ -151,6 +175,9 @@ impl Rig {
             "plugin_dirs": ["plugins"],
             "staging_dir": "staging",
             "cache_dir": "cache",
+            "state_dir": "state",
+            // The simulator is slow, so only the tests of the cases run them.
+            "trial_seconds": 0,
             "retry_seconds": 0.05,
             "timeout_seconds": 120,
             "health_seconds": 1000,
@@ -209,8 +236,13 @@ impl Rig {
 
     /// Gives the simulated driver a new script. Once started, it keeps its devices.
     pub fn script(&self, script: Value) {
-        replace(&self.path("libcuda.so.1.json"), script.to_string());
+        self.script_other_processes(script);
         self.function::<extern "C" fn()>("simulated_reload")();
+    }
+
+    /// [`script`](Self::script), only for processes that start from now on, such as a trial's.
+    pub fn script_other_processes(&self, script: Value) {
+        replace(&self.path("libcuda.so.1.json"), script.to_string());
     }
 
     /// What the simulated driver has seen in this process.

@@ -41,5 +41,34 @@ fn on_a_device_that_has_no_ops_and_queues_nothing_the_summary_says_so() {
     let summary = events.last().unwrap();
     let counts = ["failed", "wrong", "queued", "deferred_frees"].map(|key| summary[key].as_u64());
     assert_eq!(counts, [Some(0); 4], "{summary}");
+    let exercising = events.iter().find(|event| event["event"] == "exercising").unwrap();
+    assert_eq!(exercising["exercised"], json!(["memory"]));
     assert!(summary["calls"].as_u64() > Some(20), "the copies were made: {summary}");
+}
+
+#[test]
+fn each_op_that_a_device_has_is_exercised_and_named() {
+    for op in ["add", "mul", "axpy", "sum", "max", "matmul"] {
+        // The second device has the op only for another type than f32.
+        for (data_type, f32_support) in [("f32", "count"), ("i16", "unsupported")] {
+            let site = Site::new();
+            site.configure(json!({ "health_seconds": 1e6 }));
+            let [switch, calls] = ["wrong", "calls"].map(|name| Switch::new(&site, name));
+            let can = json!({ "ops": [op], "data_types": [data_type], "languages": [] });
+            let build = (Fixture::new(1).script("devices", json!([{ "capabilities": can }])))
+                .fault(&format!("supports-{op}-f32"), f32_support)
+                .count(&calls, "run")
+                .defect_while(&switch, json!({ "op": op, "when": [], "error": { "short": "k" } }));
+            site.install("libfix.so", &build.bytes());
+            let mut running = site.serve(&["--no-builtin", "--exercise", "--resident", "1MiB"]);
+            assert_eq!(running.events.expect("exercising")["exercised"], json!(["memory", op]));
+            let _on = (switch.on(), calls.on());
+            wait_until("the op is called", || calls.arrivals() > 4);
+            let (status, events) = running.stop(libc::SIGINT);
+            assert!(
+                status == Some(1) && events.last().unwrap()["wrong"].as_u64() > Some(0),
+                "{op}"
+            );
+        }
+    }
 }

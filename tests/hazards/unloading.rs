@@ -109,6 +109,44 @@ fn a_plugin_that_the_loader_keeps_is_retained() {
 }
 
 #[test]
+fn a_plugin_that_the_process_still_points_into_is_retained() {
+    let cases = [
+        (
+            "if (!getenv(\"X_THREADS\")) putenv(\"X_THREADS=1\")",
+            "the environment variable X_THREADS",
+        ),
+        (
+            "extern void *signal(int, void *); static int once; if (!getenv(\"X_DONE\")) signal(10, &once); setenv(\"X_DONE\", \"\", 1)",
+            "the handler of signal 10",
+        ),
+        (
+            "static char room[99]; if (!getenv(\"X_DONE\")) setvbuf(stdin, room, _IOFBF, 99); setenv(\"X_DONE\", \"\", 1)",
+            "standard input",
+        ),
+    ];
+    for (constructor, words) in cases {
+        let site = Site::new();
+        let build = |answer| CPlugin::new(answer).define("CONSTRUCTOR", constructor).bytes();
+        site.install("libx.so", &build(1));
+        let mut running = site.serve(&["--no-builtin"]);
+        running.events.expect("ready");
+        // Starting the next trial reads the whole environment.
+        for answer in 2..5 {
+            site.install("libx.so", &build(answer));
+            running.events.expect_state("unloaded");
+        }
+        let retained = running.events.all("retained");
+        assert!(
+            retained.len() == 1 && retained[0]["reason"].as_str().unwrap().contains(words),
+            "{retained:?}"
+        );
+        assert_eq!(running.stop(libc::SIGTERM).0, Some(0));
+        let check = site.run(&["check", "--only", "unload", "plugins/libx.so"]).exits(1);
+        assert!(check.stdout.contains(words), "{check:?}");
+    }
+}
+
+#[test]
 fn a_plugin_takes_none_of_the_processs_thread_keys() {
     // So retained images cannot use them up. In a process of its own, since keys are global.
     let site = Site::new();

@@ -28,6 +28,7 @@ fn it_passes_hotbay_check_with_nothing_important_skipped() {
     for name in [
         "streams/elapsed",
         "kernels/types",
+        "kernels/native",
         "handover/commit",
         "leaks/handover",
         "swap/under-traffic",

@@ -4,6 +4,7 @@
 //! into the ABI's descriptors. The layers name buffers and kernels differently, so those are the
 //! type parameters `B` and `K`. A `B` stands for a place in a buffer.
 
+mod cases;
 mod footprint;
 
 use hotbay_plugin_api::{DataType, OpName, Role, Scalar};

@@ -77,6 +77,9 @@ impl Image {
                 answer = call_waiting(|error| unsafe { (self.tables.lifecycle.can_unload)(error) });
                 answer != Ok(false)
             });
+            if let Some(holder) = system::pointer_into(&path).filter(|_| answer.is_ok()) {
+                return Err(format!("{holder} still points into it"));
+            }
             match answer {
                 Ok(true) if self.services.forget_threads() => {
                     drop(ManuallyDrop::into_inner(library))

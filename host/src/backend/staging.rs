@@ -57,8 +57,8 @@ struct Root {
 /// A copy of one plugin, with the libraries that it expects beside it.
 pub(crate) struct Staged {
     file: PathBuf,
-    folder: Folder,
-    _root: Arc<Root>,
+    _folder: Folder,
+    root: Arc<Root>,
 }
 
 impl Staged {
@@ -66,9 +66,15 @@ impl Staged {
         &self.file
     }
 
-    /// A private place for files that belong with the copy.
-    pub(super) fn scratch(&self, name: &str) -> PathBuf {
-        self.folder.0.join(name)
+    /// The folder that holds this copy, and every other that the host has made in the same place.
+    pub(crate) fn root(&self) -> &Path {
+        &self.root.folder.0
+    }
+}
+
+impl AsRef<Path> for Staged {
+    fn as_ref(&self) -> &Path {
+        self.path()
     }
 }
 
@@ -189,5 +195,5 @@ fn copy(root: Arc<Root>, source: File, name: &Path, siblings: &[Sibling]) -> io:
             system::place_sibling(&sibling.path, &link)?;
         }
     }
-    Ok(Staged { file: dir.join(name), folder, _root: root })
+    Ok(Staged { file: dir.join(name), _folder: folder, root })
 }

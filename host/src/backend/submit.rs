@@ -61,7 +61,12 @@ impl Instance {
 
     /// Asks whether the device can run the smallest case of an op with these types.
     pub(crate) fn supports(&self, device: DeviceHandle, kind: OpKind, types: Types) -> bool {
-        let (Some(ops), Some(op)) = (self.tables.ops, smallest(kind, types)) else { return false };
+        smallest(kind, types).is_some_and(|op| self.supports_op(device, op))
+    }
+
+    /// Asks whether the device can run `op`, whose buffers must be 0.
+    pub(crate) fn supports_op(&self, device: DeviceHandle, op: Op<Place>) -> bool {
+        let Some(ops) = self.tables.ops else { return false };
         let status = with_descriptor(op, |code, descriptor, size| {
             // SAFETY: the ABI's contract.
             unsafe { (ops.supports)(self.raw, device.0, code, descriptor, size) }

@@ -7,7 +7,7 @@ use hotbay_plugin_api::{Form, KernelSource, MemoryKind, portable};
 
 use super::device::Device;
 use super::usage::Usage;
-use crate::backend::{self, BufferHandle, KernelHandle, Place};
+use crate::backend::{self, BufferHandle, KernelHandle, Place, ProgramCode};
 use crate::sync::{AtomicU64, AtomicUsize};
 
 /// A command as the bay takes it. Its handles are looked up only inside a gate.
@@ -119,6 +119,7 @@ pub(crate) struct KernelCell {
     pub(crate) source: KernelSource,
     /// The size of its arguments says nothing of how long a launch takes.
     pub(super) may_run_long: bool,
+    _code: ProgramCode,
 }
 
 impl KernelCell {
@@ -135,6 +136,7 @@ impl KernelCell {
             device: device.clone(),
             may_run_long: source.form == Form::NATIVE || portable::may_loop(&source),
             source,
+            _code: ProgramCode::new(),
         }
     }
 }

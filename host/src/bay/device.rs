@@ -8,10 +8,14 @@ use hotbay_plugin_api::{DeviceFacts, ErrorKind, Health, HealthReport};
 use parking_lot::Mutex;
 
 use super::needs::Needs;
+use super::shapes::Shapes;
 use crate::error::{Error, Result};
 use crate::observe::{DeviceStatus, Meter};
 
-/// Called when a device is lost.
+/// A backend is suspected once it has had this many faults that the program cannot have caused.
+const SUSPECT_FAULTS: u64 = 3;
+
+/// Called when a device is lost, or its backend comes under suspicion.
 pub(super) type Alarm = Arc<dyn Fn() + Send + Sync>;
 
 pub(crate) struct Device {
@@ -26,7 +30,10 @@ pub(crate) struct Device {
     /// The number of the program's contexts on it.
     contexts: AtomicUsize,
     pub(crate) needs: Needs,
+    pub(crate) shapes: Shapes,
     pub(crate) meter: Meter,
+    /// The number of faults that the program cannot have caused, and the latest.
+    unprovoked: Mutex<(u64, Option<Error>)>,
     alarm: Alarm,
 }
 
@@ -40,7 +47,9 @@ impl Device {
             health: Mutex::default(),
             contexts: AtomicUsize::new(0),
             needs: Needs::default(),
+            shapes: Shapes::default(),
             meter: Meter::default(),
+            unprovoked: Mutex::default(),
             alarm,
         }
     }
@@ -113,9 +122,35 @@ impl Device {
         self.counted(result)
     }
 
-    /// Counts a failed call, and takes a lost device out of selection at once.
+    /// Counts a failure in which no code of the program's had a part.
     #[cold]
     pub(super) fn count_failure(&self, error: &Error) {
+        self.count_provoked_failure(error);
+        if error.kind() == ErrorKind::Fault {
+            let mut faults = self.unprovoked.lock();
+            *faults = (faults.0 + 1, Some(error.clone()));
+            if faults.0 == SUSPECT_FAULTS {
+                (self.alarm)();
+            }
+        }
+    }
+
+    /// What speaks against the backend, if it has had several faults that the program cannot have
+    /// caused.
+    pub(crate) fn unprovoked_faults(&self) -> Option<Error> {
+        let (count, last) = &*self.unprovoked.lock();
+        let last = last.clone().filter(|_| *count >= SUSPECT_FAULTS)?;
+        Some(last.about(format_args!("{count} calls on {} failed; the last", self.id())))
+    }
+
+    pub(crate) fn forget_unprovoked_faults(&self) {
+        *self.unprovoked.lock() = Default::default();
+    }
+
+    /// Counts a failure that a kernel or a lease of the program's may have caused. A lost device is
+    /// taken out of selection at once.
+    #[cold]
+    pub(super) fn count_provoked_failure(&self, error: &Error) {
         self.meter.count_error(error);
         if error.kind() == ErrorKind::DeviceLost && self.health().status != Health::Critical {
             self.set_health(Self::lost(error));

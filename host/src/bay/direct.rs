@@ -146,6 +146,7 @@ impl Bay {
         let work = OtherWork { touches, weight: UNBOUNDED };
         let mut inside = self.admit(queue, &work)?;
         log(&mut inside, &work);
+        queue.history.note_program_code(inside.submitted);
         let Inside { instance, handle, .. } = &*inside;
         queue.device.counted(queue.tally.count(|| {
             let entered = Entered::new(instance, *handle)?;

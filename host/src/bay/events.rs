@@ -66,8 +66,8 @@ impl Bay {
     /// the register.
     pub(crate) fn record(&self, queue: &Arc<Queue>) -> Result<usize> {
         let inside = self.admit(queue, &OtherWork { touches: &[], weight: 0 })?;
-        let event =
-            queue.device.counted(queue.tally.count(|| inside.instance.record(inside.handle)))?;
+        let event = queue.tally.count(|| inside.instance.record(inside.handle));
+        let event = event.inspect_err(|error| queue.history.count_failure(error))?;
         let (history, number) = (queue.history.clone(), inside.submitted);
         let origin = Origin { failures: history.failures(), history, number };
         let failure = queue.history.failure().map(|(failure, _)| failure);

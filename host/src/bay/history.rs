@@ -96,6 +96,8 @@ pub(super) struct Dropped {
 pub(super) struct History {
     /// Every command up to this number is settled.
     settled: AtomicU64,
+    /// The number of the latest command that runs code of the program's: a kernel, or a lease.
+    program_code: AtomicU64,
     /// A checkpoint has reported a failure that no wait for the stream has taken from the backend
     /// yet. Until one does, the backend reports all later work as failed too.
     is_failing: AtomicBool,
@@ -133,8 +135,19 @@ enum Turn {
 
 impl History {
     pub(super) fn new(device: Arc<Device>, marks: Arc<Marks>, bin: Arc<Bin>) -> Arc<Self> {
-        let (settled, is_failing, has_failure, has_dropped, state) = Default::default();
-        Arc::new(Self { settled, is_failing, has_failure, has_dropped, state, device, marks, bin })
+        let (settled, program_code, is_failing, has_failure, has_dropped, state) =
+            Default::default();
+        Arc::new(Self {
+            settled,
+            program_code,
+            is_failing,
+            has_failure,
+            has_dropped,
+            state,
+            device,
+            marks,
+            bin,
+        })
     }
 
     #[inline]
@@ -145,6 +158,22 @@ impl History {
     #[inline(always)]
     pub(super) fn is_failing(&self) -> bool {
         self.is_failing.load(Acquire)
+    }
+
+    /// Notes that command `number` runs code of the program's. The caller is inside the gate.
+    #[inline]
+    pub(super) fn note_program_code(&self, number: u64) {
+        self.program_code.store(number, Release);
+    }
+
+    /// Counts a failure on this stream. It may be the program's doing while its code is in flight.
+    #[cold]
+    pub(super) fn count_failure(&self, error: &Error) {
+        if self.program_code.load(Acquire) > self.settled() {
+            self.device.count_provoked_failure(error);
+        } else {
+            self.device.count_failure(error);
+        }
     }
 
     /// Ends the open segment at `checkpoint`. The caller is inside the gate.
@@ -271,7 +300,7 @@ impl History {
     /// One failure is reported by many checkpoints, and is counted once.
     fn note_failure(&self, state: &mut State, error: &Error) {
         if !self.is_failing() {
-            self.device.count_failure(error);
+            self.count_failure(error);
             state.failure.get_or_insert_with(|| error.clone());
             state.failures += 1;
             self.has_failure.store(true, Release);

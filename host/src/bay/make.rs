@@ -93,7 +93,9 @@ impl Bay {
             let cell = KernelCell::new(slot.key(), handle, device, source.clone());
             slot.insert(Arc::new(cell)).clone()
         });
-        device.counted_call(made)
+        // The program's source may be what the compiler failed on.
+        device.meter.count_call();
+        made.inspect_err(|error| device.count_provoked_failure(error))
     }
 
     pub(crate) fn make_stream(&self, device: &Arc<Device>) -> Result<Arc<Queue>> {

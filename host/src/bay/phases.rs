@@ -78,6 +78,14 @@ impl Bay {
         self.sweep_soon();
     }
 
+    /// Refuses every call from now on, without waiting for queued work. Returns the number of
+    /// residents, which can no longer grow.
+    pub(crate) fn refuse_calls(&self) -> usize {
+        let mut register = self.register.bypass();
+        self.set_phase(&mut register, Phase::Stopped);
+        register.residents()
+    }
+
     /// Forgets the generation, so that the caller can unload it. The bay must have no residents.
     pub(crate) fn vacate(&self) {
         let mut register = self.register.bypass();

@@ -11,9 +11,11 @@ use super::device::Device;
 use super::history::{Checkpoint, History};
 use super::marks::Entry;
 use super::queue::{Inside, Progress, Queue, SLICE};
+use super::shapes::fingerprint;
 use super::usage::Usage;
-use crate::backend::{Repeat, Touch};
+use crate::backend::{Op, Repeat, Touch};
 use crate::error::Result;
+use crate::observe::TIMED_EVERY;
 use crate::sync::MutexGuard;
 
 /// A stream takes this many commands that have not ended. Then its callers wait, at most one
@@ -102,17 +104,24 @@ impl Bay {
         // The log is written first, so that its stores overlap the backend's work.
         let logged = inside.open.log.len();
         log(&mut inside, command);
-        let submitted = queue.tally.count(
+        if let Command::Launch { .. } = command {
+            queue.history.note_program_code(inside.submitted);
+        }
+        let (submitted, is_sampled) = queue.tally.sample(
             #[inline(always)]
             || inside.instance.submit(inside.handle, command),
         );
         if let Err(error) = submitted {
             // A call that fails has written nothing.
             inside.open.log.truncate(logged);
-            return queue.device.counted(Err(error));
+            queue.history.count_failure(&error);
+            return Err(error);
         }
         if let Command::Op(op) = command {
-            queue.device.needs.note_op(op.signature());
+            let fingerprint = fingerprint(op);
+            if is_sampled || !queue.device.shapes.has_seen(fingerprint) {
+                note_op(&queue.device, *op, fingerprint, is_sampled);
+            }
         }
         Ok(())
     }
@@ -208,6 +217,15 @@ impl Bay {
         }
         Ok(inside)
     }
+}
+
+/// Records that the program relies on this op, and uses this shape.
+#[cold]
+#[inline(never)]
+fn note_op(device: &Device, op: Op<Region<'_>>, fingerprint: u64, is_sampled: bool) {
+    device.needs.note_op(op.signature());
+    let calls = if is_sampled { TIMED_EVERY } else { 1 };
+    device.shapes.record(fingerprint, op.case(|region| region.offset), calls);
 }
 
 /// The checkpoint to wait for so as to come after a stream's command, unless that is settled.

@@ -6,17 +6,18 @@ use hotbay_plugin_api::{BackendKind, Capabilities};
 use serde_json::Value;
 
 use super::Plugin;
-use crate::config::{Problem, Settings, nearest};
+use crate::config::{Problem, Rollout, Settings, nearest};
 use crate::error::{Code, Error, Result};
 use crate::policy::Policy;
 
 /// A plugin that may run, with its checked and completed config.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Candidate {
     pub(crate) plugin: Arc<Plugin>,
     /// JSON text.
     pub(crate) config: String,
     pub(crate) requires: Vec<String>,
+    pub(crate) rollout: Rollout,
 }
 
 impl Candidate {
@@ -26,7 +27,10 @@ impl Candidate {
 
     /// Whether what one of them did, the other would do.
     pub(crate) fn is_same_as(&self, other: &Self) -> bool {
+        // Probation has no say in whether a build gets in.
+        let rules = Rollout { probation: other.rollout.probation, ..self.rollout };
         self.has_code_of(other)
+            && rules == other.rollout
             && (&self.config, &self.requires) == (&other.config, &other.requires)
             && self.plugin.siblings() == other.plugin.siblings()
     }
@@ -106,8 +110,12 @@ pub(crate) fn admit(plugin: &Arc<Plugin>, settings: &Settings) -> Result<Arc<Can
         )));
     }
     let config = config_of(plugin, settings).map_err(Refusal::Config)?;
-    let candidate =
-        Candidate { plugin: plugin.clone(), config: config.to_string(), requires: own.requires };
+    let candidate = Candidate {
+        plugin: plugin.clone(),
+        config: config.to_string(),
+        requires: own.requires,
+        rollout: settings.rollout(&manifest.id),
+    };
     candidate.check_requirements(can).map_err(reject)?;
     Ok(Arc::new(candidate))
 }

@@ -109,6 +109,12 @@ impl Plugin {
         if let Origin::File { siblings, .. } = &self.origin { siblings } else { &[] }
     }
 
+    /// Whether it is the built-in backend that has this manifest.
+    pub(crate) fn is_built_from(&self, manifest: &str) -> bool {
+        let is_its = |manifest: Manifest| manifest == *self.manifest;
+        self.path().is_none() && serde_json::from_str(manifest).is_ok_and(is_its)
+    }
+
     /// The greater runs. Build metadata, the `+7` of `1.0.0+7`, only breaks ties.
     pub(crate) fn rank(&self) -> (bool, &semver::Version) {
         (self.path().is_some(), &self.manifest.version)

@@ -4,7 +4,6 @@
 //! host. The other groups call the ABI themselves, since a host hides what a backend gets wrong.
 
 mod child;
-mod number;
 mod report;
 mod rig;
 mod session;
@@ -18,6 +17,7 @@ mod leaks;
 mod lifecycle;
 mod memory;
 mod ops;
+mod soak;
 mod streams;
 mod threads;
 
@@ -32,7 +32,6 @@ use serde_json::{Value, json};
 
 use crate::Outcome;
 use crate::output::{Output, Progress};
-pub use number::sample;
 use report::{Check, Reporter, Verdict};
 pub use report::{Checked, Stop};
 pub use rig::Rig;
@@ -48,6 +47,12 @@ pub struct Args {
     #[arg(long, value_name = "SECONDS", default_value_t = 120)]
     #[arg(value_parser = clap::value_parser!(u32).range(1..))]
     timeout: u32,
+    /// Leave out the large cases, for a simulator or another very slow device
+    #[arg(long)]
+    small: bool,
+    /// Also run random cases on several streams of each device, for this long
+    #[arg(long, value_name = "SECONDS", value_parser = clap::value_parser!(u32).range(1..))]
+    soak: Option<u32>,
     /// Be the child that runs one group, as its standard input asks
     #[arg(long, hide = true)]
     child: bool,
@@ -68,6 +73,9 @@ enum Group {
     Leaks,
     Swap,
     Unload,
+    /// `--soak` asks for it.
+    #[value(skip)]
+    Soak,
 }
 
 impl Group {
@@ -79,7 +87,7 @@ impl Group {
         let suite = match self {
             Self::Load => return hosted::load(subject, report),
             Self::Swap => return hosted::swap(subject, report),
-            Self::Unload => hosted::unload,
+            Self::Unload => return hosted::unload(subject, report),
             Self::Devices => devices::run,
             Self::Lifecycle => lifecycle::run,
             Self::Memory => memory::run,
@@ -90,6 +98,7 @@ impl Group {
             Self::Threads => threads::run,
             Self::Handover => handover::run,
             Self::Leaks => leaks::run,
+            Self::Soak => soak::run,
         };
         report.around(|| suite(&session::Plugin::load(subject)?, report));
     }
@@ -105,6 +114,10 @@ pub struct Subject {
     /// A folder that is removed when the suite ends.
     scratch: PathBuf,
     timeout: Duration,
+    /// The large cases are left out.
+    is_small: bool,
+    /// How long the soak lasts on each device.
+    soak: Duration,
 }
 
 /// Loads `file` into this process, and lends `work` a stream on one of its devices.
@@ -120,6 +133,8 @@ pub fn on_bare_device<T>(
         config: builder.plugin_config(file)?,
         scratch: PathBuf::new(),
         timeout: Duration::MAX,
+        is_small: false,
+        soak: Duration::ZERO,
     };
     session::need_overlap(&subject)?;
     let plugin = session::Plugin::load(&subject)?;
@@ -157,13 +172,16 @@ pub fn run(builder: &Builder, args: &Args, out: &Output) -> Outcome {
             config,
             scratch: scratch.path().to_owned(),
             timeout: Duration::from_secs(args.timeout.into()),
+            is_small: args.small,
+            soak: Duration::from_secs(args.soak.unwrap_or(0).into()),
         }),
         _ => None,
     };
     let mut subject = subject.as_ref();
     let is_wanted =
         |group: &Group| *group == Group::Load || args.only.is_empty() || args.only.contains(group);
-    for group in Group::value_variants().iter().copied().filter(is_wanted) {
+    let groups = Group::value_variants().iter().copied().filter(is_wanted);
+    for group in groups.chain(args.soak.map(|_| Group::Soak)) {
         let name = group.name();
         let found = match subject {
             Some(subject) => {

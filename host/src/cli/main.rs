@@ -12,6 +12,7 @@ mod install;
 mod list;
 mod new;
 mod output;
+mod quarantine;
 mod run;
 
 use std::ffi::OsString;
@@ -85,7 +86,10 @@ enum Command {
     New(new::Args),
     /// Run the conformance suite on a plugin, in child processes
     Check(check::Args),
-    /// Admit and probe a plugin, then put it in the plugins directory atomically
+    /// Show or change the builds that must not run; running hosts follow
+    #[command(subcommand)]
+    Quarantine(quarantine::Command),
+    /// Admit and try a plugin, then put it in the plugins directory atomically
     Install {
         /// The plugin
         file: PathBuf,
@@ -111,7 +115,7 @@ impl Common {
         if let Some(policy) = self.policy {
             builder = builder.policy(policy);
         }
-        builder.builtin(!self.no_builtin)
+        builder.builtin(!self.no_builtin).remember_crashes(true)
     }
 
     /// The arguments that give another process the same builder.
@@ -152,6 +156,7 @@ fn main() -> ExitCode {
         Command::New(args) => new::run(&args, out),
         Command::Check(args) => check::run(&builder, &args, out),
         Command::Install { file } => install::run(&builder, &file, out),
+        Command::Quarantine(command) => quarantine::run(&builder, &command, out),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "hotbay", &mut script);

@@ -32,7 +32,7 @@ impl Output {
     pub fn new(json: bool) -> Self {
         Self {
             json,
-            sink: Mutex::new(system::claim_stdout()),
+            sink: Mutex::new(crate::child::claim_stdout()),
             broken: OnceLock::new(),
             is_complete: AtomicBool::new(false),
         }

@@ -1,6 +1,9 @@
 //! Small problems whose answers are known, run through all that a device claims.
 //!
 //! The numbers are small and whole, so every type gives them exactly, in any order of summing.
+//!
+//! They are all that release 1.0 asked of a plugin, and a plugin that gives them must go on loading.
+//! So they never get harder: new problems belong in `hotbay_cases`.
 
 use std::sync::Arc;
 
@@ -12,9 +15,9 @@ use hotbay_plugin_api::{
 use super::accelerator::Accelerator;
 use super::buffer::Buffer;
 use super::matmul::Matmul;
+use super::private::Examinee;
 use super::stream::Stream;
 use crate::backend::{Instance, ListedDevice};
-use crate::bay::Bay;
 use crate::error::{Code, Error, Result};
 use crate::observe::Reading;
 use crate::time_limit::TimeLimit;
@@ -56,7 +59,9 @@ impl Accelerator {
         let (permit, device) = (self.bay().permit_check()?, self.device());
         let handle = permit.serving.handle_of(device)?;
         let listed = ListedDevice { handle, facts: DeviceFacts::clone(&self.facts()) };
-        let checked = check_known_answers(self.plugin(), permit.serving.instance(), listed);
+        let instance = permit.serving.instance();
+        let checked =
+            Examinee { id: self.plugin(), instance, device: &listed }.check_known_answers();
         let Checked { answers, calls } = device.counted(checked)?;
         device.meter.include_calls(&calls);
         Ok(answers)
@@ -69,56 +74,43 @@ pub(crate) struct Checked {
     calls: Reading,
 }
 
-/// Checks memory, every op for every type, and portable kernels, as far as the device claims them.
-///
-/// The caller must keep the instance from being stopped or handed over meanwhile. That also holds
-/// for the two functions below.
-pub(crate) fn check_known_answers(
-    id: &str,
-    instance: &Arc<Instance>,
-    device: ListedDevice,
-) -> Result<Checked> {
-    Checker::run(id, instance, device, |checker| {
-        let can = checker.accelerator().capabilities();
-        for &data_type in &can.data_types {
-            with_element!(data_type, T => checker.ops::<T>()?, else ());
-        }
-        if can.languages.contains(&Language::PORTABLE) && can.supports_type(DataType::F32) {
-            checker.kernels()?;
-        }
-        Ok(())
-    })
-}
+impl Examinee<'_> {
+    /// Checks memory, every op for every type, and portable kernels, as far as the device claims
+    /// them.
+    pub(crate) fn check_known_answers(self) -> Result<Checked> {
+        let can = &self.device.facts.capabilities;
+        Checker::run(self, |checker| {
+            for &data_type in &can.data_types {
+                with_element!(data_type, T => checker.ops::<T>()?, else ());
+            }
+            if can.languages.contains(&Language::PORTABLE) && can.supports_type(DataType::F32) {
+                checker.kernels()?;
+            }
+            Ok(())
+        })
+    }
 
-/// Checks only memory and one type's ops. It is for a device at work, which loading and unloading
-/// code could stall.
-pub(crate) fn spot_check(
-    id: &str,
-    instance: &Arc<Instance>,
-    device: ListedDevice,
-) -> Result<Checked> {
-    let types = &device.facts.capabilities.data_types;
-    let data_type = types.get(&DataType::F32).or(types.first()).copied();
-    Checker::run(id, instance, device, |checker| match data_type {
-        Some(data_type) => with_element!(data_type, T => checker.ops::<T>(), else Ok(())),
-        None => Ok(()),
-    })
-}
+    /// Checks only memory and one type's ops. It is for a device at work, which loading and
+    /// unloading code could stall.
+    pub(crate) fn spot_check(self) -> Result<Checked> {
+        let types = &self.device.facts.capabilities.data_types;
+        Checker::run(self, |checker| match types.get(&DataType::F32).or(types.first()) {
+            Some(&data_type) => with_element!(data_type, T => checker.ops::<T>(), else Ok(())),
+            None => Ok(()),
+        })
+    }
 
-/// Swaps one instance for another with a buffer on `device`, and checks the buffer.
-pub(crate) fn rehearse_swap(
-    id: &str,
-    (old, device): (&Arc<Instance>, ListedDevice),
-    next: &Arc<Instance>,
-) -> Result<Checked> {
-    Checker::run(id, old, device, |checker| {
-        let values = pattern(LEN, 8, 13);
-        let buffer = checker.upload::<u32>(&values)?;
-        let endless = TimeLimit::endless();
-        checker.stream.bay().swap(next, next.devices()?, &endless, &endless).0?;
-        old.destroy_leftovers();
-        checker.expect("a handover", &buffer, values)
-    })
+    /// Swaps the instance for `next` with a buffer on the device, and checks the buffer.
+    pub(crate) fn rehearse_swap(self, next: &Arc<Instance>) -> Result<Checked> {
+        Checker::run(self, |checker| {
+            let values = pattern(LEN, 8, 13);
+            let buffer = checker.upload::<u32>(&values)?;
+            let endless = TimeLimit::endless();
+            checker.stream.bay().swap(next, next.devices()?, &endless, &endless).0?;
+            self.instance.destroy_leftovers();
+            checker.expect("a handover", &buffer, values)
+        })
+    }
 }
 
 struct Checker {
@@ -133,25 +125,14 @@ fn pattern(len: usize, seed: usize, bound: usize) -> Vec<u8> {
 }
 
 impl Checker {
-    /// Checks the device's memory, and then runs `checks`. It uses a bay of its own, so it works on
-    /// a generation that serves nobody yet, and leaves the program's counts alone.
-    fn run(
-        id: &str,
-        instance: &Arc<Instance>,
-        device: ListedDevice,
-        checks: impl FnOnce(&mut Self) -> Result<()>,
-    ) -> Result<Checked> {
-        let bay = Bay::new(id, || {});
-        bay.dock(instance.clone(), vec![device]);
-        let accelerator = Accelerator::new(bay.clone(), bay.all_devices().remove(0));
-        let answers = accelerator.create_context()?.create_stream().and_then(|stream| {
-            let mut checker = Self { stream, answers: 0 };
-            checker.memory().and_then(|()| checks(&mut checker)).map(|()| checker.answers)
-        });
-        // A check that failed half way may have left work queued, which must not outlast this call.
-        TimeLimit::endless().poll("", || bay.sweep())?;
-        bay.vacate();
-        Ok(Checked { answers: answers?, calls: accelerator.device().meter.read() })
+    /// Checks the device's memory, and then runs `checks`.
+    fn run(examinee: Examinee, checks: impl FnOnce(&mut Self) -> Result<()>) -> Result<Checked> {
+        let (answers, device) = examinee.with_context(|context| {
+            let mut checker = Self { stream: context.create_stream()?, answers: 0 };
+            checker.memory().and_then(|()| checks(&mut checker))?;
+            Ok((checker.answers, context.device().clone()))
+        })?;
+        Ok(Checked { answers, calls: device.meter.read() })
     }
 
     fn accelerator(&self) -> &Accelerator {

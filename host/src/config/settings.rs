@@ -28,7 +28,7 @@ pub(crate) struct Settings {
     /// Which devices a program may be given.
     #[schemars(with = "String", extend("enum" = ["prefer-gpu", "require-gpu", "cpu-only"]))]
     pub(crate) policy: Policy,
-    /// The longest that a probe, a lifecycle step or a health check may take.
+    /// The longest that a step of a trial, a lifecycle step or a health check may take.
     pub(crate) timeout_seconds: Seconds,
     /// The longest that a swap or a stop waits for queued work.
     pub(crate) drain_seconds: Seconds,
@@ -40,10 +40,26 @@ pub(crate) struct Settings {
     pub(crate) rescan_seconds: Seconds,
     /// The wait before a failed backend is tried again. It doubles each time, up to 128 times this.
     pub(crate) retry_seconds: Seconds,
+    /// The longest that a trial runs cases on one device. With 0, only the known answers are checked,
+    /// in the trial and in health checks.
+    trial_seconds: SecondsOrOff,
+    /// How long a new build is watched, from when it first serves. 0 turns rollback off.
+    probation_seconds: SecondsOrOff,
+    /// Refuse a build that is this many times slower than the serving one on the shapes in use.
+    #[schemars(range(min = 1))]
+    max_slowdown: Option<f64>,
+    /// Refuse a build whose trial could not be run. Otherwise it gives a warning.
+    require_trial: bool,
+    /// Quarantine a build that crashes the process. By default the command does, and a program that
+    /// embeds the host does not.
+    pub(crate) remember_crashes: Option<bool>,
+    /// Where the quarantine is kept. By default HOTBAY_STATE_DIR, or else the user's state directory.
+    #[schemars(length(min = 1), extend("format" = "path"))]
+    pub(crate) state_dir: Option<PathBuf>,
     /// The first choice of folder for private copies of plugins. It must allow execution.
     #[schemars(length(min = 1), extend("format" = "path"))]
     pub(crate) staging_dir: Option<PathBuf>,
-    /// Where passed probes are remembered. By default HOTBAY_CACHE_DIR, or else the user's cache
+    /// Where passed trials are remembered. By default HOTBAY_CACHE_DIR, or else the user's cache
     /// directory.
     #[schemars(length(min = 1), extend("format" = "path"))]
     pub(crate) cache_dir: Option<PathBuf>,
@@ -68,6 +84,19 @@ impl Seconds {
     }
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[schemars(inline)]
+struct SecondsOrOff(#[schemars(range(min = 0, max = 31_536_000))] f64);
+
+/// The rules by which one plugin's new builds get in, and stay.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Rollout {
+    pub(crate) trial: Duration,
+    pub(crate) probation: Duration,
+    pub(crate) max_slowdown: Option<f64>,
+    pub(crate) require_trial: bool,
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 #[schemars(inline)]
@@ -82,6 +111,15 @@ pub(crate) struct PluginSettings {
     pub(crate) sha256: Option<Vec<String>>,
     /// Capabilities that it must have, such as `f64`, `matmul` or `jit`.
     pub(crate) requires: Vec<String>,
+    /// Overrides the host's `trial_seconds`.
+    trial_seconds: Option<SecondsOrOff>,
+    /// Overrides the host's `probation_seconds`.
+    probation_seconds: Option<SecondsOrOff>,
+    /// Overrides the host's `max_slowdown`.
+    #[schemars(range(min = 1))]
+    max_slowdown: Option<f64>,
+    /// Overrides the host's `require_trial`.
+    require_trial: Option<bool>,
     /// The plugin's own settings, as its schema describes them.
     pub(crate) config: Map<String, Value>,
 }
@@ -93,6 +131,10 @@ impl Default for PluginSettings {
             version: None,
             sha256: None,
             requires: Vec::new(),
+            trial_seconds: None,
+            probation_seconds: None,
+            max_slowdown: None,
+            require_trial: None,
             config: Map::new(),
         }
     }
@@ -110,6 +152,12 @@ impl Default for Settings {
             metrics_seconds: Seconds(60.0),
             rescan_seconds: Seconds(5.0),
             retry_seconds: Seconds(2.0),
+            trial_seconds: SecondsOrOff(10.0),
+            probation_seconds: SecondsOrOff(600.0),
+            max_slowdown: None,
+            require_trial: false,
+            remember_crashes: None,
+            state_dir: None,
             staging_dir: None,
             cache_dir: None,
             allow_world_writable: false,
@@ -154,6 +202,18 @@ impl Settings {
 
     pub(crate) fn plugin(&self, id: &str) -> PluginSettings {
         self.plugins.get(id).cloned().unwrap_or_default()
+    }
+
+    pub(crate) fn rollout(&self, id: &str) -> Rollout {
+        let own = self.plugin(id);
+        let span =
+            |own: Option<SecondsOrOff>, hosts| Duration::from_secs_f64(own.unwrap_or(hosts).0);
+        Rollout {
+            trial: span(own.trial_seconds, self.trial_seconds),
+            probation: span(own.probation_seconds, self.probation_seconds),
+            max_slowdown: own.max_slowdown.or(self.max_slowdown),
+            require_trial: own.require_trial.unwrap_or(self.require_trial),
+        }
     }
 
     /// Whether the user named the folders, so that a missing one is worth a word.

@@ -13,13 +13,15 @@ pub use install::Installed;
 
 use super::Host;
 use super::core::Core;
-use crate::backend::ProbeCommand;
 use crate::catalog::Plugin;
+use crate::compute::Context;
 use crate::config::{Document, Settings, Sources};
 use crate::error::{Code, Error, Result};
 use crate::observe::{Bus, Subscription};
 use crate::policy::Policy;
-use crate::supervisor::{self, Options, Survey, own_probe_command};
+use crate::quarantine::Quarantine;
+use crate::supervisor::{self, Options, Survey};
+use crate::trial::{ProbeCommand, own_probe_command};
 
 /// Sets up a [`Host`]. What is set here overrides the environment and the config file.
 #[must_use]
@@ -35,7 +37,12 @@ impl Default for Builder {
     fn default() -> Self {
         Self {
             sources: Sources::default(),
-            options: Options { probe: own_probe_command(), watch: false, auto_start: true },
+            options: Options {
+                check: None,
+                probe: own_probe_command(),
+                watch: false,
+                auto_start: true,
+            },
             builtin: true,
             providers: Vec::new(),
             bus: Arc::default(),
@@ -99,6 +106,55 @@ impl Builder {
         let args = args.iter().map(Into::into).collect();
         self.options.probe = Some(ProbeCommand { program: Some(program.into()), args });
         self
+    }
+
+    /// Sets the program's own check of each build, which can refuse what the trial lets through: a
+    /// model that gives other tokens, say. It replaces any check that was set before.
+    ///
+    /// `check` gets a context on each device of a generation that has started and serves nobody yet.
+    /// That includes the first generation and built-in backends, but not a build that the host goes
+    /// back to. The serving generation works meanwhile, so `check` can compare the two.
+    ///
+    /// It runs on one of the host's threads, within `timeout_seconds`. An error or a panic refuses the
+    /// build. It must drop all that it makes from the context, and must not wait for the host, as
+    /// [`Host::reload`] does.
+    ///
+    /// ```
+    /// let builder = hotbay::Host::builder().check(|candidate| {
+    ///     let stream = candidate.create_stream()?;
+    ///     let (thirds, mut sum) = (stream.upload(&[1.0_f32 / 3.0; 3000])?, stream.alloc::<f32>(1)?);
+    ///     stream.sum(&thirds, &mut sum)?;
+    ///     match stream.download(&sum)?[0] {
+    ///         sum if (sum - 1000.0).abs() < 0.01 => Ok(()),
+    ///         sum => Err(format!("3000 thirds make {sum}").into()),
+    ///     }
+    /// });
+    /// # builder.start()?.accelerators().best()?;
+    /// # Ok::<(), hotbay::Error>(())
+    /// ```
+    pub fn check(
+        mut self,
+        check: impl Fn(&Context) -> Result<(), Box<dyn std::error::Error + Send + Sync>>
+        + Send
+        + Sync
+        + 'static,
+    ) -> Self {
+        self.options.check = Some(Arc::new(check));
+        self
+    }
+
+    /// Whether a build that crashes the process is quarantined, unless the config says otherwise. It
+    /// is off at first, since it takes handlers for the signals of a crash. They pass each signal on
+    /// to the handler that was there before.
+    pub fn remember_crashes(mut self, remember: bool) -> Self {
+        self.sources.remember_crashes = remember;
+        self
+    }
+
+    /// For `hotbay quarantine`.
+    #[doc(hidden)]
+    pub fn quarantine(&self) -> Result<Quarantine> {
+        Quarantine::of(&*self.settings()?)
     }
 
     /// For `hotbay check`, whose process is itself a trial.

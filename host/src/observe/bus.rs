@@ -139,7 +139,9 @@ fn trace(source: Option<&Source>, kind: &EventKind) {
     match kind {
         // A machine without some backend's hardware is nothing to warn about.
         EventKind::Error { error } if error.kind() == ErrorKind::Unavailable => record!(info),
-        EventKind::Error { .. } | EventKind::SwapFailed { .. } => record!(error),
+        EventKind::Error { .. } | EventKind::SwapFailed { .. } | EventKind::RolledBack { .. } => {
+            record!(error)
+        }
         EventKind::Health { to, .. } if *to > Health::Healthy => record!(warn),
         EventKind::Rejected { .. } => record!(warn),
         EventKind::Warning { .. } => record!(warn, "hotbay::event::warning"),

@@ -138,6 +138,16 @@ pub enum EventKind {
     },
     /// A new generation serves.
     Swapped(Swap),
+    /// The host has gone back from a quarantined build to an earlier one. It follows a `swapped`.
+    #[non_exhaustive]
+    RolledBack {
+        /// The hash of the file that now serves; none for a built-in backend.
+        sha256: Option<String>,
+        /// The hash of the quarantined file.
+        from_sha256: String,
+        /// What that build did wrong.
+        error: Error,
+    },
     /// A generation took a new config without a swap.
     #[non_exhaustive]
     Reconfigured {},
@@ -182,6 +192,7 @@ impl EventKind {
             Self::Fallback { .. } => "fallback",
             Self::Ready { .. } => "ready",
             Self::Swapped(_) => "swapped",
+            Self::RolledBack { .. } => "rolled-back",
             Self::Reconfigured {} => "reconfigured",
             Self::SwapFailed { .. } => "swap-failed",
             Self::Retained { .. } => "retained",
@@ -195,6 +206,7 @@ impl EventKind {
             Self::Rejected { error, .. }
             | Self::Error { error }
             | Self::Warning { error }
+            | Self::RolledBack { error, .. }
             | Self::SwapFailed { error, .. } => Some(error),
             _ => None,
         }
@@ -239,6 +251,7 @@ impl fmt::Display for EventKind {
             Self::Rejected { error, .. }
             | Self::Error { error }
             | Self::Warning { error }
+            | Self::RolledBack { error, .. }
             | Self::SwapFailed { error, .. } => write!(f, "{error} [{}]", error.code()),
             Self::Fallback { device, reason } => write!(f, "using {device}{}", because(reason)),
             Self::Ready { devices } if devices.is_empty() => f.write_str("no device"),

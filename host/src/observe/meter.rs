@@ -12,7 +12,7 @@ use slab::Slab;
 use crate::error::{Code, Error};
 
 /// The clock is read for one call in this many. A prime, so that no loop's period matches it.
-const TIMED_EVERY: u64 = 61;
+pub(crate) const TIMED_EVERY: u64 = 61;
 /// Backends invent codes, and each becomes a label. Past this many, a kind's default stands in.
 const MOST_CODES: usize = 32;
 
@@ -39,13 +39,18 @@ impl Tally {
     /// Counts `call`, and times it now and then. The caller excludes other writers.
     #[inline(always)]
     pub(crate) fn count<T>(&self, call: impl FnOnce() -> T) -> T {
+        self.sample(call).0
+    }
+
+    /// [`count`](Self::count), which also says whether this call was one of those that are timed.
+    #[inline(always)]
+    pub(crate) fn sample<T>(&self, call: impl FnOnce() -> T) -> (T, bool) {
         let start = add(&self.calls, 1).is_multiple_of(TIMED_EVERY).then(Instant::now);
         let result = call();
-        if let Some(start) = start {
-            add(&self.timed_nanoseconds, start.elapsed().as_nanos() as u64);
-            add(&self.timed, 1);
-        }
-        result
+        let Some(start) = start else { return (result, false) };
+        add(&self.timed_nanoseconds, start.elapsed().as_nanos() as u64);
+        add(&self.timed, 1);
+        (result, true)
     }
 }
 

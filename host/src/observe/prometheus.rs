@@ -28,6 +28,10 @@ const FAMILIES: &[(&str, &str, &str)] = &[
         "summary",
         "The longest that each swap, failed or not, held a call back.",
     ),
+    ("rollbacks_total", "counter", "Swaps that went back from a quarantined build."),
+    ("quarantined_builds", "gauge", "Builds that could run, but are quarantined."),
+    ("probation_left_seconds", "gauge", "How much longer the serving build is on probation."),
+    ("plugin_warnings", "gauge", "Warnings about the serving build."),
     ("retained_images", "gauge", "Generations whose code stayed mapped."),
     ("backend_metric", "gauge", "The backend's own figures."),
     ("device_health", "gauge", "1 for the health that the device has."),
@@ -94,6 +98,11 @@ impl Samples {
             status.pause.as_secs_f64(),
             status.pauses,
         );
+        self.add("rollbacks_total", &[plugin], status.rollbacks as f64);
+        self.add("quarantined_builds", &[plugin], status.quarantined as f64);
+        let left = status.probation_left.unwrap_or_default();
+        self.add("probation_left_seconds", &[plugin], left.as_secs_f64());
+        self.add("plugin_warnings", &[plugin], status.warnings.len() as f64);
         self.add("retained_images", &[plugin], status.retained as f64);
         for (name, &value) in &status.metrics.backend {
             self.add("backend_metric", &[plugin, ("name", name)], value);

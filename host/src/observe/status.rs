@@ -61,6 +61,13 @@ fn lossy_paths<S: serde::Serializer>(paths: &[PathBuf], out: S) -> Result<S::Ok,
     out.collect_seq(paths.iter().map(|path| path.to_string_lossy()))
 }
 
+fn optional_seconds<S: serde::Serializer>(
+    span: &Option<Duration>,
+    out: S,
+) -> Result<S::Ok, S::Error> {
+    span.map(|span| span.as_secs_f64()).serialize(out)
+}
+
 /// One file, and what became of it.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
@@ -111,6 +118,16 @@ pub struct PluginStatus {
     pub serving: Option<Build>,
     /// Why the wanted build, with the wanted config, is not the one running.
     pub error: Option<Error>,
+    /// What deserves a look about the serving build, such as a trial that could not be run.
+    pub warnings: Vec<Error>,
+    /// How much longer the serving build is on probation, if it is.
+    #[serde(rename = "probation_seconds_left", serialize_with = "optional_seconds")]
+    pub probation_left: Option<Duration>,
+    /// Swaps that went back from a quarantined build.
+    pub rollbacks: u64,
+    /// The number of its builds that are quarantined, among those that could run.
+    #[serde(skip)]
+    pub(crate) quarantined: usize,
     /// Swaps that succeeded.
     pub swaps: u64,
     /// Swaps that were refused.
@@ -139,6 +156,10 @@ impl PluginStatus {
             wanted: None,
             serving: None,
             error: None,
+            warnings: Vec::new(),
+            probation_left: None,
+            rollbacks: 0,
+            quarantined: 0,
             swaps: 0,
             failed_swaps: 0,
             pause: Duration::ZERO,

@@ -40,6 +40,7 @@ pub(super) struct Row {
     /// The devices on offer, best first.
     pub(super) devices: Vec<Arc<Device>>,
     pub(super) running_since: Option<Instant>,
+    pub(super) probation_end: Option<Instant>,
     pub(super) backend_metrics: BTreeMap<String, f64>,
     /// The candidates that were tried, and what became of each.
     pub(super) fates: Vec<(Arc<Candidate>, State, Option<Error>)>,
@@ -54,6 +55,9 @@ impl Row {
         PluginStatus {
             health: devices.iter().map(|device| device.health).max().unwrap_or_default(),
             metrics: Metrics::new(uptime, &devices, self.backend_metrics.clone()),
+            probation_left: self
+                .probation_end
+                .and_then(|end| end.checked_duration_since(Instant::now())),
             devices,
             ..self.status.clone()
         }
@@ -138,6 +142,7 @@ impl Board {
             status: PluginStatus::new(id),
             devices: Vec::new(),
             running_since: None,
+            probation_end: None,
             backend_metrics: BTreeMap::new(),
             fates: Vec::new(),
             settled: false,

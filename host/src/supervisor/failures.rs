@@ -18,16 +18,26 @@ pub(super) struct Failure {
     attempts: u32,
     /// `None` means that it would fail again, unless the file or the config changes.
     pub(super) retry: Option<Instant>,
+    /// It gave the known answers, and failed only on the trial's cases.
+    pub(super) is_flaw: bool,
+}
+
+/// How a candidate came to fail.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Circumstances {
+    pub(super) is_flaw: bool,
+    /// It was to replace a build that must go.
+    pub(super) is_needed: bool,
 }
 
 #[derive(Default)]
 pub(super) struct Failures(Vec<Failure>);
 
 /// Whether trying the same file and config again could end differently.
-fn is_worth_retrying(error: &Error) -> bool {
-    let is_the_files_fault = [Code::PROBE_CRASHED, Code::WRONG_ANSWER].contains(error.code());
+fn is_worth_retrying(error: &Error, is_needed: bool) -> bool {
+    let lasting = [Code::PROBE_CRASHED, Code::WRONG_ANSWER, Code::REFUSED, Code::RESTART_REQUIRED];
     let may_pass = [ErrorKind::Unavailable, ErrorKind::OutOfMemory, ErrorKind::Fault];
-    !is_the_files_fault && may_pass.contains(&error.kind())
+    !lasting.contains(error.code()) && (is_needed || may_pass.contains(&error.kind()))
 }
 
 impl Failures {
@@ -44,18 +54,20 @@ impl Failures {
         &mut self,
         candidate: &Arc<Candidate>,
         error: &Error,
+        Circumstances { is_flaw, is_needed }: Circumstances,
         now: Instant,
         first_wait: Duration,
     ) -> Option<Error> {
         let earlier = self.remove(candidate);
         let attempts = earlier.as_ref().map_or(0, |earlier| earlier.attempts + 1);
         let wait = first_wait * (1 << attempts.min(MOST_DOUBLINGS));
-        let retry = is_worth_retrying(error).then(|| now + wait);
+        let retry = is_worth_retrying(error, is_needed).then(|| now + wait);
         self.0.push(Failure {
             candidate: candidate.clone(),
             error: error.clone(),
             attempts,
             retry,
+            is_flaw,
         });
         earlier.map(|earlier| earlier.error)
     }

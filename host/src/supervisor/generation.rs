@@ -1,19 +1,24 @@
 //! One loaded build with one config, and the work of each step on it.
 
+mod vetting;
+
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub(super) use vetting::Terms;
+
+use super::probation::Earlier;
 use super::shared::{Message, Shared};
-use crate::backend::{CallGuard, Ending, Image, Instance, ListedDevice, Probe, Staged};
+use crate::backend::{CallGuard, CrashWatch, Ending, Image, Instance, ListedDevice, Staged};
 use crate::catalog::{Candidate, Origin};
-use crate::compute::check_known_answers;
 use crate::config::Settings;
 use crate::error::{Code, Error, Result};
 use crate::observe::{EventKind, Source};
 use crate::state::{State, Step};
 use crate::time_limit::TimeLimit;
+use crate::trial::Outcome;
 
 const STILL_CALLED: &str = "a call into it has not returned";
 
@@ -25,18 +30,23 @@ pub(super) struct Generation {
     /// The board shows its state as the plugin's, because no other generation serves.
     is_shown: bool,
     instance: Option<Arc<Instance>>,
-    staged: Option<Arc<Staged>>,
-    /// Its trial has checked the known answers on every device.
-    passed_trial: bool,
+    pub(super) staged: Option<Arc<Staged>>,
+    crashes: Option<Arc<CrashWatch>>,
+    terms: Terms,
+    /// What its trial showed.
+    pub(super) outcome: Outcome,
+    /// What deserves a look for as long as it serves.
+    pub(super) warnings: Vec<Error>,
+    /// Why it would not serve if any other build could.
+    pub(super) doubt: Option<Error>,
+    /// What it did in this process that had it quarantined.
+    pub(super) conviction: Option<Error>,
+    /// The operator has removed its file, so the host never goes back to it.
+    pub(super) was_removed: bool,
+    /// It gave its trial the known answers, and was refused for the other cases.
+    pub(super) failed_on_flaw: bool,
     /// Its file was replaced between the scan and the copy. The next scan will tell by what.
     pub(super) is_stale: bool,
-}
-
-fn no_trial() -> Error {
-    let message =
-        "files are loaded with no trial in a child process, so a bad one can crash this program";
-    let help = "call `hotbay::probe_hook()` first in `main`, or set `Builder::probe_command`";
-    Error::new(Code::UNSUPPORTED, message, help)
 }
 
 /// The devices that have all that the config requires.
@@ -60,6 +70,7 @@ impl Generation {
     pub(super) fn new(
         shared: &Arc<Shared>,
         candidate: &Arc<Candidate>,
+        terms: Terms,
         number: u64,
         is_shown: bool,
     ) -> Self {
@@ -76,13 +87,71 @@ impl Generation {
             is_shown,
             instance: None,
             staged: None,
-            passed_trial: false,
+            crashes: None,
+            terms,
+            outcome: Outcome::default(),
+            warnings: Vec::new(),
+            doubt: None,
+            conviction: None,
+            was_removed: false,
+            failed_on_flaw: false,
             is_stale: false,
         }
     }
 
     pub(super) fn emit(&self, kind: EventKind) {
         self.shared.bus.emit(Some(&self.source), kind);
+    }
+
+    /// Emits a warning, and keeps it for the status.
+    pub(super) fn warn(&mut self, error: Error) {
+        self.warnings.push(error.clone());
+        self.emit(EventKind::Warning { error });
+    }
+
+    /// The warning that it serves only because no other build can, if that is so.
+    pub(super) fn last_resort_warning(&self) -> Option<Error> {
+        self.doubt
+            .clone()
+            .map(|doubt| doubt.followed_by("it serves only because no other build can"))
+    }
+
+    /// Whether health checks run the cases on it, besides the known answers.
+    pub(super) fn takes_cases(&self) -> bool {
+        self.doubt.is_none() && !self.candidate.rollout.trial.is_zero()
+    }
+
+    /// What it takes to go back to it, if the host ever should.
+    pub(super) fn as_earlier(&self) -> Option<Earlier> {
+        (self.doubt.is_none() && !self.was_removed).then(|| Earlier {
+            candidate: self.candidate.clone(),
+            copy: self.staged.clone().map(|staged| staged as _),
+            passed: self.outcome.passed.clone(),
+        })
+    }
+
+    /// Becomes `candidate`, which has its code.
+    pub(super) fn become_candidate(&mut self, candidate: &Arc<Candidate>) {
+        if let Some(crashes) =
+            self.crashes.as_ref().filter(|_| candidate.config != self.candidate.config)
+        {
+            crashes.follow(candidate);
+        }
+        (self.candidate, self.was_removed) = (candidate.clone(), false);
+    }
+
+    pub(super) fn forget_survived_crash(&self) {
+        if let Some(crashes) = &self.crashes {
+            crashes.forget_survived();
+        }
+    }
+
+    /// Has a crash of the process that is this build's doing quarantine it.
+    fn remember_crashes(&mut self, settings: &Settings) {
+        match CrashWatch::new(&self.candidate, settings) {
+            Ok(watch) => self.crashes = watch.map(Arc::new),
+            Err(error) => self.warn(error.followed_by("a crash will not be remembered")),
+        }
     }
 
     pub(super) fn shown(self) -> Self {
@@ -167,7 +236,7 @@ impl Generation {
         limit: &TimeLimit,
     ) -> Result<()> {
         self.step(Step::Load, reason, |this| {
-            let (shared, plugin) = (&this.shared, this.candidate.plugin.clone());
+            let (shared, plugin) = (this.shared.clone(), this.candidate.plugin.clone());
             if plugin.path().is_some() {
                 let Some(staged) = shared.staging.stage(&plugin, settings)? else {
                     shared.send(Message::Stale);
@@ -175,26 +244,23 @@ impl Generation {
                     let message = "it changed while it was being copied";
                     return Err(Error::new(Code::UNREADABLE, message, "let the copy finish"));
                 };
-                if let Some(command) = &shared.options.probe {
-                    this.passed_trial =
-                        command.probe(&staged, &this.candidate, settings, limit)? == Probe::Passed;
-                } else {
-                    shared
-                        .untried
-                        .call_once(|| this.emit(EventKind::Warning { error: no_trial() }));
-                }
+                this.try_out(&staged, settings, limit)?;
                 this.staged = Some(Arc::new(staged));
+                if settings.remember_crashes == Some(true) {
+                    this.remember_crashes(settings);
+                }
             }
-            let staged = this.staged.clone();
+            let (staged, crashes) = (this.staged.clone(), this.crashes.clone());
             let instance = limit.run("loading", move |_| {
                 let id = &plugin.manifest.id;
-                Instance::create(match (&plugin.origin, staged) {
-                    (Origin::BuiltIn(query), _) => Image::built_in(id, *query)?,
-                    (_, staged) => Image::staged(
-                        id,
-                        staged.expect("a file was staged above"),
-                        plugin.siblings(),
-                    )?,
+                if let Origin::BuiltIn(query) = plugin.origin {
+                    return Instance::create(Image::built_in(id, query)?);
+                }
+                let staged = staged.expect("a file was staged above");
+                let open = || Image::staged(id, staged.clone(), plugin.siblings());
+                Instance::create(match crashes {
+                    Some(crashes) => crashes.while_loading(staged.path(), open)?,
+                    None => open()?,
                 })
             })?;
             this.instance = Some(Arc::new(instance));
@@ -209,57 +275,10 @@ impl Generation {
                 instance.initialize(&candidate.config, watch.flag())
             })?;
             for error in warnings {
-                this.emit(EventKind::Warning { error });
+                this.warn(error);
             }
             Ok(())
         })
-    }
-
-    /// The work of the first start. Returns the devices that are fit to serve.
-    ///
-    /// Checking a GPU makes a context, so a device that the trial has checked is checked again
-    /// only if its stable id is among those `in_use`.
-    pub(super) fn start_and_check(
-        &self,
-        in_use: Vec<String>,
-        limit: &TimeLimit,
-    ) -> Result<Vec<ListedDevice>> {
-        let (instance, candidate, passed_trial) =
-            (self.guard(), self.candidate.clone(), self.passed_trial);
-        let (fit, mut sick, metrics) = limit.run("starting", move |watch| {
-            instance.start(watch.flag())?;
-            let (mut fit, mut sick) = (Vec::new(), Vec::new());
-            for device in usable_devices(&instance, &candidate)? {
-                let is_needed = in_use.contains(&device.facts.stable_id);
-                let checked = (is_needed || !passed_trial).then(|| {
-                    check_known_answers(
-                        &candidate.plugin.manifest.id,
-                        instance.instance(),
-                        device.clone(),
-                    )
-                });
-                match checked {
-                    Some(Err(error)) if is_needed || *error.code() == Code::WRONG_ANSWER => {
-                        return Err(error);
-                    }
-                    Some(Err(error)) => {
-                        sick.push(error.about(format_args!("device {}", device.facts.ordinal)))
-                    }
-                    _ => fit.push(device),
-                }
-            }
-            Ok((fit, sick, instance.metrics()))
-        })?;
-        if fit.is_empty() {
-            return Err(sick.remove(0));
-        }
-        for error in sick {
-            self.emit(EventKind::Warning { error });
-        }
-        if let (true, Ok(metrics)) = (self.is_shown, metrics) {
-            self.show_metrics(metrics);
-        }
-        Ok(fit)
     }
 
     /// Destroys and unmaps it. Nothing that a program holds may live on it. If a call is still in

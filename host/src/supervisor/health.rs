@@ -1,67 +1,140 @@
-//! A device's health, from its backend's own check, its known answers and its rate of faults.
+//! A device's health, from its backend's own check, its answers and its rate of faults.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
+use hotbay_cases::{Case, exact_cases};
 use hotbay_plugin_api::{DeviceFacts, ErrorKind, Health, HealthReport};
 
+use super::evidence::Evidence;
 use crate::backend::ListedDevice;
 use crate::bay::{Bay, Device, ServingGuard};
-use crate::compute::{check_known_answers, spot_check};
+use crate::compute::Examinee;
 use crate::error::Error;
 use crate::time_limit::Cancel;
+
+/// Each check runs this many of the shapes in use, each shrunk to this [cost](Case::cost).
+const SHAPES: (usize, usize) = (4, 1 << 21);
+/// It also runs this many of the suite's cases for the ops and types in use, among those of at most
+/// this cost.
+const SUITE: (usize, usize) = (16, 1 << 16);
+/// No case is begun after this long.
+const BUDGET: Duration = Duration::from_millis(50);
 
 /// A device is unhealthy when, between two checks, at least this many calls were the backend's
 /// faults, and at least one call in this many. Fewer make it degraded.
 const UNHEALTHY_FAULTS: u64 = 3;
 const UNHEALTHY_ONE_IN: u64 = 4;
 
+/// One round of checks.
+pub(super) struct Round {
+    pub(super) generation: u64,
+    /// Counts the rounds, each of which takes other cases.
+    pub(super) number: usize,
+    /// Whether to run cases, besides the known answers.
+    pub(super) takes_cases: bool,
+    /// The stable ids of the devices on which the generation once passed the cases.
+    pub(super) passed: Vec<String>,
+    /// The evidence of the round before. Its cases are run again until they pass.
+    pub(super) earlier: Vec<Evidence>,
+    /// Raised once the backend's own check has returned, and only known answers remain.
+    pub(super) answered: Cancel,
+    pub(super) limit: Duration,
+}
+
 /// What one round of checks found.
 pub(super) struct Findings {
     pub(super) generation: u64,
     pub(super) reports: Vec<(Arc<Device>, HealthReport)>,
+    pub(super) evidence: Vec<Evidence>,
     pub(super) metrics: Option<BTreeMap<String, f64>>,
 }
 
-/// Asks the backend about each device, raises `answered`, and then checks known answers on those
-/// that are in use or in trouble. Others are left alone, since a check makes a context on a GPU.
-pub(super) fn check(
-    bay: &Arc<Bay>,
-    serving: ServingGuard,
-    generation: u64,
-    answered: &Cancel,
-    limit: Duration,
-) -> Findings {
-    bay.sweep();
-    let devices = serving.listed();
-    let ask = |&(_, handle): &(_, _)| serving.health(handle).unwrap_or_else(|it| report_of(&it));
-    let own: Vec<_> = devices.iter().map(ask).collect();
-    let metrics = serving.metrics().inspect_err(|error| {
-        if error.kind() != ErrorKind::Unsupported {
-            tracing::warn!("no metrics: {error}");
-        }
-    });
-    answered.raise();
-    let reports = devices.into_iter().zip(own).filter_map(|((device, handle), own)| {
+impl Round {
+    /// Asks the backend about each device, and then computes on those that are in use or in trouble.
+    /// Others are left alone, since a check makes a context on a GPU.
+    pub(super) fn check(&self, bay: &Arc<Bay>, serving: ServingGuard) -> Findings {
+        bay.sweep();
+        let devices = serving.listed();
+        let own: Vec<_> = devices.iter().map(|&(_, handle)| serving.health(handle)).collect();
+        let metrics = serving.metrics().inspect_err(|error| {
+            if error.kind() != ErrorKind::Unsupported {
+                tracing::warn!("no metrics: {error}");
+            }
+        });
+        self.answered.raise();
+        let mut evidence = Vec::new();
+        let reports = devices.into_iter().zip(own).filter_map(|((device, handle), own)| {
+            let report = own.clone().unwrap_or_else(|error| report_of(&error));
+            let fault = own.err().filter(|error| error.kind() == ErrorKind::Fault);
+            let status = device.health().status;
+            let is_due = (status > Health::Healthy || device.is_in_use())
+                && report.status < Health::Unhealthy;
+            if status == Health::Critical || !(is_due || fault.is_some()) {
+                return Some((device, report));
+            }
+            // If the generation has been replaced or stopped meanwhile, there is nothing to report.
+            let permit = bay.permit_own_check(self.limit).ok();
+            let _permit = permit.filter(|it| it.serving.is_same_as(&serving))?;
+            let listed = ListedDevice { handle, facts: DeviceFacts::clone(&device.facts()) };
+            let examinee =
+                Examinee { id: device.plugin(), instance: serving.instance(), device: &listed };
+            let computed =
+                fault.map_or_else(|| self.compute(examinee, &device), |it| Err((it, None)));
+            let report = match computed {
+                // A device that the program has filled is not ill.
+                Err((error, case)) if error.kind() != ErrorKind::OutOfMemory => {
+                    evidence.extend(Evidence::gather(examinee, &error, case));
+                    self.report_on(&error, case.is_some(), &listed.facts)
+                }
+                _ => report,
+            };
+            Some((device, report))
+        });
+        let reports = reports.collect();
+        Findings { generation: self.generation, reports, evidence, metrics: metrics.ok() }
+    }
+
+    /// Beside an error is the case that gave it, if the known answers did not.
+    fn compute(&self, examinee: Examinee, device: &Device) -> Result<(), (Error, Option<Case>)> {
         let is_suspect = device.health().status > Health::Healthy;
-        let is_due = is_suspect || device.is_in_use();
-        if !is_due || own.status >= Health::Unhealthy || device.health().status == Health::Critical
+        let known = if is_suspect { examinee.check_known_answers() } else { examinee.spot_check() };
+        known.map_err(|error| (error, None))?;
+        let (cases, mut last) = (self.cases(device), None);
+        let ran = examinee.run_cases(&cases, BUDGET, |case| last = Some(*case));
+        ran.map(drop).map_err(|error| (error, last))
+    }
+
+    /// Only ops and types that the program uses are run, so that no new code is loaded.
+    fn cases(&self, device: &Device) -> Vec<Case> {
+        let shapes = device.shapes.in_use().into_iter().filter(|_| self.takes_cases);
+        let shapes: Vec<_> = shapes.map(|(case, _)| case.shrunk_to(SHAPES.1)).collect();
+        let mut seen = HashSet::new();
+        let ops =
+            shapes.iter().map(|case| (case.op(), case.types)).filter(|it| seen.insert(it.clone()));
+        let suite = ops.flat_map(|(op, types)| exact_cases(&op, types));
+        let suite: Vec<_> = suite.filter(|case| case.cost() <= SUITE.1).collect();
+        // The step is a prime that is longer than either list, so that every case gets its turn.
+        let some_of = |all: &[Case], count: usize| -> Vec<Case> {
+            let turns = self.number * count..self.number * count + count.min(all.len());
+            turns.map(|turn| all[turn % all.len() * 100_003 % all.len()]).collect()
+        };
+        let stable_id = &device.facts().stable_id;
+        let failed =
+            self.earlier.iter().filter(|it| it.device == *stable_id).filter_map(|it| it.case);
+        failed.chain(some_of(&shapes, SHAPES.0)).chain(some_of(&suite, SUITE.0)).collect()
+    }
+
+    fn report_on(&self, error: &Error, was_case: bool, facts: &DeviceFacts) -> HealthReport {
+        let mut report = report_of(error);
+        // A build that never passed the cases may always have been so, and release 1.0 let it serve.
+        if was_case && !self.passed.contains(&facts.stable_id) && report.status == Health::Unhealthy
         {
-            return Some((device, own));
+            report.status = Health::Degraded;
         }
-        // If the generation has been replaced or stopped meanwhile, there is nothing to report.
-        let _permit =
-            bay.permit_own_check(limit).ok().filter(|it| it.serving.is_same_as(&serving))?;
-        let listed = ListedDevice { handle, facts: DeviceFacts::clone(&device.facts()) };
-        let check = if is_suspect { check_known_answers } else { spot_check };
-        Some(match check(device.plugin(), serving.instance(), listed) {
-            // A device that the program has filled is not ill.
-            Err(error) if error.kind() != ErrorKind::OutOfMemory => (device, report_of(&error)),
-            _ => (device, own),
-        })
-    });
-    Findings { generation, reports: reports.collect(), metrics: metrics.ok() }
+        report
+    }
 }
 
 fn report_of(error: &Error) -> HealthReport {

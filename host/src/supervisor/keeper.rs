@@ -2,17 +2,22 @@
 //! [plan](super::plan), serves the program's requests, and shows the outcome on the board.
 
 mod reconcile;
+mod rollback;
 mod steps;
+mod terms;
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
+use hotbay_plugin_api::Health;
+
 use super::failures::Failures;
 use super::generation::{Generation, usable_devices};
 use super::health::Findings;
-use super::monitor::Monitor;
+use super::monitor::{Monitor, answer};
 use super::plan::{Current, Mode, Situation};
+use super::probation::Probation;
 use super::retirement::Retirement;
 use super::shared::{Message, Shared};
 use crate::bay::Bay;
@@ -20,10 +25,12 @@ use crate::catalog::{Candidate, Catalog, Sibling};
 use crate::config::Settings;
 use crate::error::{Code, Error, Result};
 use crate::observe::{Build, Swap};
+use crate::quarantine::Listing;
 use crate::state::{State, Step};
 use crate::sync::{JoinHandle, spawn};
 use crate::task::Reply;
 use crate::time_limit::{Cancel, TimeLimit};
+use rollback::Suspicion;
 
 /// How often a keeper looks whether the program has let go of a backend that is no longer wanted,
 /// or whether the last call into a generation that has been replaced has returned.
@@ -36,11 +43,13 @@ pub(super) enum Order {
     Step(Step, Reply<State>),
     /// Give the best file of this catalog a new generation.
     Reload(Arc<Catalog>, Reply<Swap>),
+    /// Quarantine the serving build, and go back to an earlier one.
+    RollBack(Reply<Swap>),
     /// Retry failed candidates now, list the devices again, and check their health.
     Refresh(Reply<()>),
     /// Take the findings of a health check.
     Checked(Findings),
-    /// Announce that a device was lost.
+    /// Announce that a device was lost, or look into its faults.
     Wake,
     /// Stop the backend, and end.
     Shutdown,
@@ -57,6 +66,8 @@ pub(super) struct Keeper {
     /// The program drives the steps itself, until it has the backend running again.
     is_held: bool,
     failures: Failures,
+    probation: Probation,
+    suspicion: Suspicion,
     standing: Standing,
     monitor: Monitor,
     retirement: Retirement,
@@ -73,6 +84,8 @@ struct Standing {
     is_unwanted: bool,
     /// The state to show while there is no generation.
     idle_state: State,
+    /// The candidates that are quarantined, and why.
+    quarantined: Vec<(Arc<Candidate>, Error)>,
 }
 
 impl Keeper {
@@ -95,11 +108,14 @@ impl Keeper {
             generations: 0,
             is_held: !shared.options.auto_start,
             failures: Failures::default(),
+            probation: Probation::default(),
+            suspicion: Suspicion::default(),
             standing: Standing {
                 wanted: None,
                 error: None,
                 is_unwanted: false,
                 idle_state: State::Discovered,
+                quarantined: Vec::new(),
             },
             monitor,
             retirement: Retirement::default(),
@@ -133,6 +149,7 @@ impl Keeper {
                 self.wind_up("nothing asks for it");
             }
             self.retirement.tend();
+            self.tend_probation();
             let running = self.current.as_ref().filter(|_| self.bay.is_running());
             self.monitor.tend(running, &self.catalog.settings);
         }
@@ -159,7 +176,7 @@ impl Keeper {
         let poll =
             (waits_for_handles || !self.retirement.is_empty()).then(|| Instant::now() + POLL);
         let checks = self.running().map(|_| self.monitor.next_duty(self.settings()));
-        [poll, self.next_retry(), checks].into_iter().flatten().min()
+        [poll, self.next_retry(), checks, self.probation_end()].into_iter().flatten().min()
     }
 
     fn next_retry(&self) -> Option<Instant> {
@@ -181,6 +198,7 @@ impl Keeper {
                     reply.send(self.reload(reply.cancel()));
                 }
             }
+            Order::RollBack(reply) if reply.begin() => reply.send(self.roll_back(reply.cancel())),
             Order::Refresh(reply) => {
                 self.failures.make_due(Instant::now());
                 self.follow();
@@ -189,13 +207,20 @@ impl Keeper {
                     Err(error) => reply.send(Err(error)),
                 }
             }
-            Order::Checked(findings) => {
-                if let Some(running) = self.current.as_ref().filter(|_| self.bay.is_running()) {
-                    self.monitor.take_findings(running, findings);
-                }
-            }
-            Order::Step(..) | Order::Wake | Order::Shutdown => {}
+            Order::Checked(findings) => self.take_findings(findings),
+            Order::Step(..) | Order::RollBack(_) | Order::Wake | Order::Shutdown => {}
         }
+    }
+
+    fn take_findings(&mut self, findings: Findings) {
+        let running = self.current.as_ref().filter(|_| self.bay.is_running());
+        let Some(running) = running.filter(|it| self.monitor.awaits(it, &findings)) else { return };
+        let evidence = findings.evidence.clone();
+        let has_failed = !evidence.is_empty()
+            || findings.reports.iter().any(|(_, report)| report.status >= Health::Unhealthy);
+        let mut waiting = self.monitor.take_findings(running, findings);
+        self.weigh(evidence, has_failed);
+        answer(&mut waiting);
     }
 
     /// Has the running generation, if there is one, list its devices again.
@@ -218,17 +243,21 @@ impl Keeper {
         &self.catalog.settings
     }
 
-    fn situation(&self, mode: Mode, now: Instant) -> Situation<'_> {
+    fn situation<'a>(&'a self, mode: Mode, now: Instant, quarantine: &'a Listing) -> Situation<'a> {
         let current = self.current.as_ref().map(|current| Current {
             candidate: &current.candidate,
             private_copy: current.private_copy(),
             is_running: self.bay.is_running(),
+            flaw: current.doubt.as_ref().filter(|doubt| *doubt.code() != Code::QUARANTINED),
         });
         Situation {
             id: &self.id,
             catalog: &self.catalog,
             current,
+            earlier: self.probation.earlier(),
             failures: &self.failures,
+            quarantine,
+            accusation: self.suspicion.accusation.as_ref().map(|accusation| &accusation.error),
             mode,
             now,
         }
@@ -245,11 +274,6 @@ impl Keeper {
         TimeLimit { length: self.settings().drain_seconds.get(), ..limit.clone() }
     }
 
-    fn new_generation(&mut self, candidate: &Arc<Candidate>) -> Generation {
-        self.generations += 1;
-        Generation::new(&self.shared, candidate, self.generations, self.current.is_none())
-    }
-
     fn running(&self) -> Option<&Generation> {
         self.current.as_ref().filter(|_| self.bay.is_running())
     }
@@ -262,16 +286,25 @@ impl Keeper {
     /// [`publish`](Self::publish), for a step that has taken the current generation out of `self`.
     /// The step calls it before its last event, so that whoever gets the event finds the board true.
     fn publish_with(&self, current: Option<&Generation>) {
-        let Standing { wanted, error, is_unwanted, idle_state } = &self.standing;
+        let Standing { wanted, error, is_unwanted, idle_state, quarantined } = &self.standing;
         let serving = current.filter(|_| self.bay.is_running());
         let devices = if *is_unwanted { Vec::new() } else { self.bay.listed_devices() };
         let own = current.map(|current| (current.candidate.clone(), current.state, None));
         let failed = (self.failures.iter())
             .map(|failure| (failure.candidate.clone(), State::Failed, Some(failure.error.clone())));
+        let barred =
+            quarantined.iter().map(|(it, why)| (it.clone(), State::Rejected, Some(why.clone())));
+        let warnings = serving
+            .iter()
+            .flat_map(|it| it.last_resort_warning().into_iter().chain(it.warnings.clone()));
+        let warnings = warnings.collect();
         self.shared.board.row(&self.id, |row| {
+            row.probation_end = self.probation_end().filter(|_| serving.is_some());
+            row.status.warnings = warnings;
+            row.status.quarantined = quarantined.len();
             row.devices = devices;
             row.running_since = serving.map(|_| row.running_since.unwrap_or_else(Instant::now));
-            row.fates = own.into_iter().chain(failed).collect();
+            row.fates = own.into_iter().chain(barred).chain(failed).collect();
             let status = &mut row.status;
             status.state = current.map_or(*idle_state, |current| current.state);
             status.generation = current.map_or(0, |current| current.source.generation);

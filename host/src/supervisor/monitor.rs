@@ -5,8 +5,9 @@ use std::time::{Duration, Instant};
 
 use hotbay_plugin_api::{Health, HealthReport};
 
+use super::evidence::Evidence;
 use super::generation::Generation;
-use super::health::{self, Findings, Record};
+use super::health::{Findings, Record, Round};
 use crate::bay::Bay;
 use crate::config::Settings;
 use crate::observe::EventKind;
@@ -26,6 +27,11 @@ pub(super) struct Monitor {
     last_reported: Instant,
     /// Refreshes that wait for a check to begin.
     asked: Vec<Reply<()>>,
+    /// The next check is due at once.
+    is_urgent: bool,
+    rounds: usize,
+    /// What the latest check found against the generation.
+    evidence: Vec<Evidence>,
 }
 
 /// A health check in progress.
@@ -38,9 +44,19 @@ struct Check {
     waiting: Vec<Reply<()>>,
 }
 
-fn answer(replies: &mut Vec<Reply<()>>) {
+pub(super) fn answer(replies: &mut Vec<Reply<()>>) {
     for reply in replies.drain(..) {
         reply.send(Ok(()));
+    }
+}
+
+/// A generation that serves only because no other build can is never better than degraded.
+fn at_best(generation: &Generation, report: HealthReport) -> HealthReport {
+    match generation.last_resort_warning() {
+        Some(warning) if report.status < Health::Degraded => {
+            HealthReport::new(Health::Degraded, warning.message())
+        }
+        _ => report,
     }
 }
 
@@ -54,6 +70,9 @@ impl Monitor {
             last_checked: Instant::now(),
             last_reported: Instant::now(),
             asked: Vec::new(),
+            is_urgent: false,
+            rounds: 0,
+            evidence: Vec::new(),
         }
     }
 
@@ -84,8 +103,9 @@ impl Monitor {
     }
 
     /// A generation has begun to serve, having just given the known answers.
-    pub(super) fn began_serving(&mut self) {
+    pub(super) fn began_serving(&mut self, generation: &Generation) {
         self.end_check();
+        self.evidence.clear();
         self.last_checked = Instant::now();
         let listed = self.bay.listed_devices();
         for device in self.bay.all_devices() {
@@ -95,7 +115,8 @@ impl Monitor {
         }
         for record in self.listed() {
             record.restart();
-            record.device.set_health(HealthReport::healthy());
+            record.device.forget_unprovoked_faults();
+            record.device.set_health(at_best(generation, HealthReport::healthy()));
         }
     }
 
@@ -123,14 +144,27 @@ impl Monitor {
         self.asked.push(reply);
     }
 
-    pub(super) fn take_findings(&mut self, running: &Generation, findings: Findings) {
-        if running.source.generation != findings.generation || self.check.is_none() {
-            return;
-        }
+    /// Has the next [`tend`](Self::tend) begin a check, unless one is in progress.
+    pub(super) fn check_now(&mut self) {
+        self.is_urgent = self.check.is_none();
+    }
+
+    /// Whether these are the findings of the check in progress.
+    pub(super) fn awaits(&self, running: &Generation, findings: &Findings) -> bool {
+        running.source.generation == findings.generation && self.check.is_some()
+    }
+
+    /// Returns the refreshes that waited for them, which the caller answers when it has acted.
+    pub(super) fn take_findings(
+        &mut self,
+        running: &Generation,
+        findings: Findings,
+    ) -> Vec<Reply<()>> {
+        self.evidence = findings.evidence;
         for record in self.listed() {
             let found = findings.reports.iter().find(|(it, _)| Arc::ptr_eq(it, &record.device));
             if let Some((_, report)) = found {
-                record.judge(report.clone());
+                record.judge(at_best(running, report.clone()));
             }
         }
         if let Some(metrics) = findings.metrics {
@@ -138,14 +172,16 @@ impl Monitor {
         }
         self.announce(running);
         self.last_checked = Instant::now();
-        self.end_check();
+        self.check.take().map(|check| check.waiting).unwrap_or_default()
     }
 
     /// Does whatever is due.
     pub(super) fn tend(&mut self, running: Option<&Generation>, settings: &Settings) {
         let Some(running) = running else { return answer(&mut self.asked) };
         let limit = settings.timeout_seconds.get();
-        let is_due = self.last_checked.elapsed() >= settings.health_seconds.get();
+        let is_due = std::mem::take(&mut self.is_urgent)
+            || self.last_checked.elapsed() >= settings.health_seconds.get();
+        running.forget_survived_crash();
         match &mut self.check {
             Some(check) if check.is_overdue || check.since.elapsed() >= limit => {
                 // Known answers queue behind the program's work, so their being late proves less.
@@ -161,9 +197,7 @@ impl Monitor {
                 }
                 answer(&mut self.asked);
             }
-            None if is_due || !self.asked.is_empty() => {
-                self.begin_check(running.source.generation, limit)
-            }
+            None if is_due || !self.asked.is_empty() => self.begin_check(running, limit),
             _ => {}
         }
         self.announce(running);
@@ -173,16 +207,24 @@ impl Monitor {
         }
     }
 
-    fn begin_check(&mut self, generation: u64, limit: Duration) {
+    fn begin_check(&mut self, running: &Generation, limit: Duration) {
         self.last_checked = Instant::now();
         let Ok(serving) = self.bay.serving() else { return };
         let (bay, deliver, answered) = (self.bay.clone(), self.deliver.clone(), Cancel::default());
         let waiting = std::mem::take(&mut self.asked);
         let check =
             Check { since: Instant::now(), answered: answered.clone(), is_overdue: false, waiting };
-        let spawned = spawn("hotbay-health", move || {
-            deliver(health::check(&bay, serving, generation, &answered, limit));
-        });
+        self.rounds += 1;
+        let round = Round {
+            generation: running.source.generation,
+            number: self.rounds,
+            takes_cases: running.takes_cases(),
+            passed: running.outcome.passed.clone(),
+            earlier: self.evidence.clone(),
+            answered,
+            limit,
+        };
+        let spawned = spawn("hotbay-health", move || deliver(round.check(&bay, serving)));
         self.check = spawned.is_ok().then_some(check);
     }
 }

@@ -3,17 +3,21 @@
 use std::sync::{Arc, Once, mpsc};
 
 use super::board::Board;
-use crate::backend::{ProbeCommand, Staging};
+use crate::backend::Staging;
 use crate::catalog::{Catalog, Plugin};
+use crate::compute::Context;
 use crate::observe::{Bus, Swap};
+use crate::quarantine::QuarantineView;
 use crate::state::{State, Step};
 use crate::task::{Reply, Task};
 use crate::time_limit::Cancel;
+use crate::trial::ProbeCommand;
 
 pub(crate) struct Shared {
     pub(crate) bus: Arc<Bus>,
     pub(crate) board: Board,
     pub(super) staging: Staging,
+    pub(super) quarantine: QuarantineView,
     pub(super) options: Options,
     pub(super) shutdown: Cancel,
     /// The warning that files are loaded with no trial is given only once.
@@ -21,7 +25,12 @@ pub(crate) struct Shared {
     pub(super) inbox: mpsc::Sender<Message>,
 }
 
+/// The program's own check of a generation that is about to serve.
+pub(crate) type ProgramCheck =
+    Arc<dyn Fn(&Context) -> Result<(), Box<dyn std::error::Error + Send + Sync>> + Send + Sync>;
+
 pub(crate) struct Options {
+    pub(crate) check: Option<ProgramCheck>,
     pub(crate) probe: Option<ProbeCommand>,
     pub(crate) watch: bool,
     pub(crate) auto_start: bool,
@@ -40,6 +49,8 @@ pub(crate) enum Message {
     Step(String, Step, Reply<State>),
     /// Rescan, and have the keeper of this id give its best file a new generation.
     Reload(String, Reply<Swap>),
+    /// Rescan, and have the keeper of this id quarantine its build and go back to an earlier one.
+    RollBack(String, Reply<Swap>),
     /// Rescan, with a new built-in backend if there is one, and have every keeper refresh.
     Refresh(Option<Arc<Plugin>>, Reply<Vec<Task<()>>>),
     /// End every keeper, and then the supervisor.

@@ -128,8 +128,8 @@ impl Survey {
             Arc::new(Catalog::new(&mut self.scanner, &self.built_in, &self.catalog.settings));
     }
 
-    /// Emits what is new since the last report.
-    pub(super) fn report(&mut self, bus: &Bus) {
+    /// Emits what is new since the last report, among the catalog's problems and other `warnings`.
+    pub(super) fn report(&mut self, bus: &Bus, warnings: Vec<Error>) {
         let earlier = std::mem::take(&mut self.reported);
         self.reported.config_error.clone_from(&self.config_error);
         if let Some(error) =
@@ -151,7 +151,7 @@ impl Survey {
             }
             self.reported.rejected.insert(name, rejection);
         }
-        self.reported.warnings = self.catalog.warnings();
+        self.reported.warnings = [self.catalog.warnings(), warnings].concat();
         for error in
             self.reported.warnings.iter().filter(|warning| !earlier.warnings.contains(warning))
         {

@@ -18,7 +18,7 @@ pub(super) const fn table<B: Backend, const OWN_IMAGE: bool>() -> abi::Lifecycle
         health: health::<B>,
         metrics: metrics::<B>,
         destroy: destroy::<B>,
-        can_unload,
+        can_unload: can_unload::<B>,
     }
 }
 
@@ -141,7 +141,8 @@ unsafe extern "C" fn destroy<B: Backend>(instance: Instance, error: ErrorSink) -
     }
 }
 
-unsafe extern "C" fn can_unload(error: ErrorSink) -> Status {
+unsafe extern "C" fn can_unload<B: Backend>(error: ErrorSink) -> Status {
+    let refuse = || Err(Error::unsupported("the backend asks to stay mapped"));
     // SAFETY: by the ABI's contract the sink is live.
-    unsafe { guard(error, image::can_unload) }
+    unsafe { guard(error, || if B::CAN_UNLOAD { image::can_unload() } else { refuse() }) }
 }

@@ -18,6 +18,10 @@ pub trait Backend: Devices + Memory {
     /// The optional traits that it implements, as in `Interfaces::new().ops().handover()`.
     const INTERFACES: Interfaces<Self>;
 
+    /// Whether its code may be unmapped after its last instance. Set it to false if the backend
+    /// leaves a pointer to its code or its statics with another library, such as a driver's callback.
+    const CAN_UNLOAD: bool = true;
+
     /// Its settings. The host has checked them against the manifest's schema and filled in the
     /// schema's defaults.
     type Config: DeserializeOwned;

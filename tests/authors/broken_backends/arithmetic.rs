@@ -67,7 +67,9 @@ fn half_matmul(site: &Site, round: &str, accumulate: &str, reads_c: &str) -> Pat
 #[test]
 fn a_device_with_only_f16_matmul_passes() {
     let site = Site::new();
-    let findings = Findings::of(&site, &half_matmul(&site, "rintf", "sum", "d->beta"), &[]);
+    let plugin = half_matmul(&site, "rintf", "sum", "d->beta");
+    // Its conversions are so slow that the large cases would take a minute.
+    let findings = Findings::of(&site, &plugin, &["--small"]);
     findings.pass(&["devices/claims", "arguments/op-flag", "swap/under-traffic"]);
     let passed = findings.named("passed");
     assert_eq!(
@@ -120,6 +122,36 @@ fn op_caught(name: &str, words: &str, (op, descriptor): (&str, &str), change: &s
 fn matmul_that_ignores_a_shared_input() {
     let change = "if (d.batch > 1 && !d.b.stride) d.batch = 1;";
     op_caught("ops/matmul/i8", "one b", ("MATMUL", "Matmul"), change);
+}
+
+#[test]
+fn matmul_that_drops_the_edge_of_a_large_matrix() {
+    op_caught(
+        "ops/matmul/f32",
+        "is NaN",
+        ("MATMUL", "Matmul"),
+        "if (d.n > 300 && d.n % 16) d.n--;",
+    );
+}
+
+#[test]
+fn large_products_that_share_scratch_space_between_streams() {
+    // Each call leaves its scale in the one place, and takes it back a moment later.
+    let change = "static volatile double scratch; extern int usleep(unsigned);
+        if (d.m > 200 && d.k > 200 && d.n > 200) { scratch = d.alpha; usleep(20000); d.alpha = scratch; }";
+    op_caught("threads/products", "element", ("MATMUL", "Matmul"), change);
+}
+
+#[test]
+fn a_soak_finds_what_goes_wrong_only_after_many_calls() {
+    let site = Site::new();
+    let tired = format!("static _Atomic int calls; {LOOP} if (++calls > 2000) out[0] = 0.25;");
+    let plugin = c_backend(&site, &[(LOOP, &tired)]);
+    let findings = Findings::of(&site, &plugin, &["--only", "ops", "--soak", "100"]);
+    findings.fail("soak/random", "is 0.25");
+    assert_eq!(findings.named("failed"), ["soak/random"]);
+    Findings::of(&site, &c_backend(&site, &[]), &["--only", "load", "--soak", "1"])
+        .pass(&["soak/random"]);
 }
 
 #[test]

@@ -93,6 +93,16 @@ impl Fixture {
         self.with(json!({ "at": at, "what": what, "switch": switch }))
     }
 
+    /// Does `what` at every call of `at` in a trial's process, and not in the host's.
+    pub fn fault_in_trials(self, at: &str, what: &str) -> Self {
+        self.with(json!({ "at": at, "what": what, "in_trials": true }))
+    }
+
+    /// Claims one type for its ops, which makes a whole trial quick.
+    pub fn only_f32(self) -> Self {
+        self.script("devices", json!([{ "capabilities": { "data_types": ["f32"] } }]))
+    }
+
     /// Has the first call of `at` that finds `switch` on hang until it is off.
     pub fn hang_once(self, switch: &Switch, at: &str) -> Self {
         self.with(json!({ "at": at, "what": "hang", "switch": switch.path(), "once": true }))
@@ -109,6 +119,16 @@ impl Fixture {
     /// Has `switch` count the calls of `at` while it is on.
     pub fn count(self, switch: &Switch, at: &str) -> Self {
         self.fault_while(switch.path(), at, "count")
+    }
+
+    /// Gives it a defect, as `tests/fixture/src/defect.rs` describes one.
+    pub fn defect(self, defect: Value) -> Self {
+        self.script("defect", defect).fault("defect", "fault")
+    }
+
+    /// [`defect`](Self::defect), only while `switch` is on.
+    pub fn defect_while(self, switch: &Switch, defect: Value) -> Self {
+        self.script("defect", defect).fault_while(switch.path(), "defect", "fault")
     }
 
     /// The plugin file.

@@ -62,9 +62,14 @@ impl Site {
     }
 
     /// Replaces the config file. The site's own places are added unless `config` names others.
+    ///
+    /// A debug build takes seconds over the trial's cases, so they are left out unless `config` has
+    /// `trial_seconds`.
     pub fn configure(&self, mut config: Value) {
         let keys = config.as_object_mut().unwrap();
         keys.entry("cache_dir").or_insert(json!("cache"));
+        keys.entry("state_dir").or_insert(json!("state"));
+        keys.entry("trial_seconds").or_insert(json!(0));
         keys.entry("staging_dir").or_insert(json!("tmp"));
         self.put(&self.path("config.json"), config.to_string().as_bytes());
     }
@@ -97,9 +102,15 @@ impl Site {
             wrapper.iter().copied().chain([hotbay.to_str().unwrap()]).chain(args.iter().copied());
         let mut command = Command::new(words.next().unwrap());
         command.args(words).current_dir(self.0.path());
-        for name in
-            ["RUST_LOG", "XDG_CONFIG_HOME", "XDG_DATA_HOME", "XDG_CACHE_HOME", "XDG_RUNTIME_DIR"]
-        {
+        for name in [
+            "RUST_LOG",
+            "XDG_CONFIG_HOME",
+            "XDG_DATA_HOME",
+            "XDG_CACHE_HOME",
+            "XDG_RUNTIME_DIR",
+            "XDG_STATE_HOME",
+            "HOTBAY_STATE_DIR",
+        ] {
             command.env_remove(name);
         }
         command

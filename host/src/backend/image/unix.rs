@@ -1,12 +1,13 @@
 //! glibc's loader.
 
-use std::ffi::OsStr;
+use std::ffi::{CStr, OsStr, c_char};
 use std::path::Path;
 
 use libloading::os::unix::Library;
 
 use crate::catalog::Sibling;
 use crate::error::{Code, Error, Result};
+use crate::modules::loaded_modules;
 
 /// Why no image is ever unmapped here, if none is.
 pub(super) const ALWAYS_RETAINED: Option<&str> = None;
@@ -45,6 +46,63 @@ fn keep_dependencies(plugin: &Path) {
 
 pub(super) fn is_loaded(path: &Path) -> bool {
     find_loaded(path.as_os_str(), 0)
+}
+
+/// The start of glibc's `FILE`, whose layout its own macros have made part of its ABI.
+#[repr(C)]
+struct StreamHead {
+    flags: i32,
+    positions: [usize; 6],
+    buffer: usize,
+}
+
+unsafe extern "C" {
+    static environ: *const *const c_char;
+    static program_invocation_name: usize;
+    static program_invocation_short_name: usize;
+    static stdin: *const StreamHead;
+    static stdout: *const StreamHead;
+    static stderr: *const StreamHead;
+}
+
+/// Names something of the whole process that points into the library at `path`. These are the
+/// places where the C library keeps a caller's pointer, and shows it.
+pub(super) fn pointer_into(path: &Path) -> Option<String> {
+    let image = loaded_modules().into_iter().find(|module| module.path == path)?.addresses;
+    // SAFETY: the environment is a list of C strings that ends with a null. Reading it is as safe as
+    // `getenv`, since whoever changes it must exclude every reader.
+    unsafe {
+        let list = Some(environ).filter(|list| !list.is_null());
+        let entries = list.into_iter().flat_map(|list| (0..).map(move |index| *list.add(index)));
+        let mut entries = entries.take_while(|entry| !entry.is_null());
+        if let Some(entry) = entries.find(|entry| image.contains(&entry.addr())) {
+            let entry = CStr::from_ptr(entry).to_string_lossy();
+            let name = entry.split('=').next().unwrap_or_default();
+            return Some(format!("the environment variable {name}, which `putenv` set,"));
+        }
+    }
+    let is_handled_there = |&signal: &i32| {
+        // SAFETY: zeros are a valid `sigaction`, and the call only reads the signal's action.
+        unsafe {
+            let mut action: libc::sigaction = std::mem::zeroed();
+            libc::sigaction(signal, std::ptr::null(), &mut action);
+            image.contains(&action.sa_sigaction)
+        }
+    };
+    if let Some(signal) = (1..=libc::SIGRTMAX()).find(is_handled_there) {
+        return Some(format!("the handler of signal {signal}"));
+    }
+    // SAFETY: the C library never frees its own standard streams, and only words are read.
+    let others = unsafe {
+        [
+            ("the buffer of standard input", (*stdin).buffer),
+            ("the buffer of standard output", (*stdout).buffer),
+            ("the buffer of standard error", (*stderr).buffer),
+            ("the program's name", program_invocation_name),
+            ("the program's name", program_invocation_short_name),
+        ]
+    };
+    others.into_iter().find(|(_, address)| image.contains(address)).map(|(what, _)| what.to_owned())
 }
 
 fn load_error(error: &libloading::Error, copy: &Path) -> Error {

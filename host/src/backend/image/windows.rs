@@ -95,3 +95,8 @@ fn missing(file: &Path, seen: &mut Vec<String>) -> Option<String> {
         found.map(std::mem::forget).is_err().then_some(name)
     })
 }
+
+/// No image is unmapped here, so nothing needs looking for.
+pub(super) fn pointer_into(_: &Path) -> Option<String> {
+    None
+}

@@ -4,9 +4,9 @@ use std::sync::Barrier;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use hotbay::{DeviceKind, Element, KernelSource, Matmul, MemoryKind, Result, args};
+use hotbay_cases::number::sample;
 
 use super::{Figure, Setting, Work, clock, ensure_right, left_out};
-use crate::check::sample;
 
 /// Floats between -2 and 2.
 fn random<T: Element>(len: usize, seed: u64) -> Vec<T> {

@@ -4,7 +4,7 @@ use hotbay::plugin_api::abi;
 use hotbay::{KernelSource, Language};
 
 use super::kernels::Kernel;
-use super::ops::{self, Descriptor};
+use super::ops::{self, Descriptor, Placed};
 use super::report::{Checked, Reporter, during, ensure, skip};
 use super::rig::{Rig, each_device};
 use super::session::{Plugin, call};
@@ -28,10 +28,10 @@ pub fn run(plugin: &Plugin, report: &Reporter) -> Checked {
             // The first is small if cut to 32 bits. The second is the most that a host asks for.
             [(1 << 60) + 64, i64::MAX as u64].into_iter().try_for_each(refused)
         });
-        check("op-code", &|rig| op(rig, |code, _, _| *code = UNKNOWN));
-        check("op-flag", &|rig| op(rig, |_, descriptor, _| *descriptor.flags() |= UNKNOWN_FLAG));
-        check("op-type", &|rig| op(rig, |_, descriptor, _| *descriptor.input_type() = UNKNOWN));
-        check("op-size", &|rig| op(rig, |_, _, cut| *cut = 8));
+        check("op-code", &|rig| op(rig, |descriptor, _| descriptor.code = UNKNOWN));
+        check("op-flag", &|rig| op(rig, |descriptor, _| *descriptor.flags() |= UNKNOWN_FLAG));
+        check("op-type", &|rig| op(rig, |descriptor, _| *descriptor.input_type() = UNKNOWN));
+        check("op-size", &|rig| op(rig, |_, cut| *cut = 8));
         check("language", &|rig| {
             let source = KernelSource::native(Language::new("no-such-language"), "main", "?");
             Kernel::build(rig, &source)?.0.is(unsupported)
@@ -50,25 +50,21 @@ fn alloc(rig: &Rig, size: u64, kind: abi::MemoryKind, flags: u64, refusal: abi::
 }
 
 /// Spoils an operation that the device supports: its code, its descriptor, or the size given.
-fn op(rig: &Rig, spoil: fn(&mut abi::OpCode, &mut Descriptor, &mut u64)) -> Checked {
-    let Some((op, _, case)) = ops::any_case(rig) else { return skip("it supports no operation") };
-    let operands = case.operands();
-    let (a, b, out) =
-        (rig.input(&operands[0], 8)?, rig.input(&operands[1], 8)?, rig.output(&operands[2], 8)?);
-    let spoilt = |places| {
-        let (mut code, mut descriptor, mut cut) = (op.code, case.descriptor(places), 0);
-        spoil(&mut code, &mut descriptor, &mut cut);
-        (code, descriptor, cut)
+fn op(rig: &Rig, spoil: fn(&mut Descriptor, &mut u64)) -> Checked {
+    let Some(case) = ops::any_case(rig) else { return skip("it supports no operation") };
+    let (placed, name) = (Placed::new(rig, &case)?, case.op());
+    let spoilt = |mut descriptor| {
+        let mut cut = 0;
+        spoil(&mut descriptor, &mut cut);
+        (descriptor, cut)
     };
-    let (code, descriptor, cut) = spoilt(Default::default());
+    let (descriptor, cut) = spoilt(Descriptor::new(&case, Default::default()));
     let (start, size) = descriptor.raw();
-    ensure!(
-        !ops::supports(rig, code, (start, size - cut)),
-        "{}: `supports` answered \"ok\"",
-        op.name
-    );
-    let (code, descriptor, cut) = spoilt([a.at(0), b.at(0), out.at(0)]);
+    let is_supported = ops::supports(rig, descriptor.code, (start, size - cut));
+    ensure!(!is_supported, "{name}: `supports` answered \"ok\"");
+    let (descriptor, cut) = spoilt(placed.descriptor());
     let (start, size) = descriptor.raw();
-    during(&op.name, ops::submit(rig, code, (start, size - cut))?.is(abi::STATUS_UNSUPPORTED))?;
-    during("the output of a refused call", out.expect(&operands[2]))
+    let answer = ops::submit(rig, descriptor.code, (start, size - cut))?;
+    during(name, answer.is(abi::STATUS_UNSUPPORTED))?;
+    placed.expect_untouched()
 }

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use super::report::{Check, Line, Reporter, Stop};
 use super::{Group, Subject};
-use crate::child::{end_with_the_parent, last_words};
+use crate::child::{Tail, end_with_the_parent, was_killed};
 
 /// glibc then scribbles on new and freed memory, and caches none that would pass for a leak.
 const STRICT_HEAP: &str = "glibc.malloc.perturb=85:glibc.malloc.tcache_count=0";
@@ -17,9 +17,9 @@ type Request = (Group, Subject, PathBuf);
 
 /// The parent's side.
 pub fn run(group: Group, subject: &Subject) -> io::Result<Vec<Check>> {
-    let [report, output] =
-        ["report", "output"].map(|what| subject.scratch.join(format!("{}.{what}", group.name())));
-    let (progress, printed) = (File::create(&report)?, File::create(&output)?);
+    let report = subject.scratch.join(format!("{}.report", group.name()));
+    let (progress, (output, printed)) = (File::create(&report)?, io::pipe()?);
+    let output = Tail::of(output)?;
     let request = serde_json::to_string(&(group, subject, &report))? + "\n";
     let mut tunables = std::ffi::OsString::from(STRICT_HEAP);
     tunables.extend([":".into(), std::env::var_os("GLIBC_TUNABLES").unwrap_or_default()]);
@@ -34,6 +34,7 @@ pub fn run(group: Group, subject: &Subject) -> io::Result<Vec<Check>> {
     // A child that does not read leaves no report, which is found below.
     let _ = child.stdin.as_mut().map(|input| input.write_all(request.as_bytes()));
 
+    let soak = if group == Group::Soak { subject.soak } else { Duration::ZERO };
     let (mut written, mut since) = (0, Instant::now());
     let status = loop {
         if let Some(status) = child.try_wait()? {
@@ -42,7 +43,7 @@ pub fn run(group: Group, subject: &Subject) -> io::Result<Vec<Check>> {
         let now = progress.metadata()?.len();
         if now != written {
             (written, since) = (now, Instant::now());
-        } else if since.elapsed() > subject.timeout {
+        } else if since.elapsed() > subject.timeout + soak {
             // Not waited for: one that is stuck in a driver may never end.
             let _ = child.kill();
             break None;
@@ -64,12 +65,13 @@ pub fn run(group: Group, subject: &Subject) -> io::Result<Vec<Check>> {
     let fate = match status {
         Some(status) if status.success() && finished => return Ok(checks),
         Some(status) if finished => format!("the process failed as it exited ({status})"),
+        Some(status) if was_killed(status) => format!("the process was killed ({status})"),
         Some(status) => format!("it ended the process ({status})"),
         None => format!("it did not finish within {:?}; see --timeout", subject.timeout),
     };
     let (name, device) = running.unwrap_or((group.name(), None));
     let rest = if finished { "" } else { "; the rest of this group did not run" };
-    let failure = Stop::Failed(format!("{fate}{}{rest}", last_words(&output)?));
+    let failure = Stop::Failed(format!("{fate}{}{rest}", output.last_words()));
     checks.push(Check::new(&name, device.as_deref(), Err(failure)));
     Ok(checks)
 }

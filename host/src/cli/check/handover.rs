@@ -2,8 +2,8 @@
 
 use hotbay::MemoryKind;
 use hotbay::plugin_api::abi;
+use hotbay_cases::noise;
 
-use super::number::noise;
 use super::report::{Checked, Reporter, Stop, during, ensure, skip};
 use super::rig::{Buffer, Rig, each_device};
 use super::session::{Plugin, Session, call};

@@ -9,11 +9,11 @@ use std::time::Duration;
 
 use hotbay::plugin_api::abi;
 use hotbay::{Accelerator, Builder, EventKind, Host, Step, Subscription};
+use hotbay_cases::noise;
 use serde_json::json;
 
 use super::Subject;
 use super::lifecycle::on_each_device;
-use super::number::noise;
 use super::report::{Checked, Reporter, Stop, ensure, skip};
 use super::rig::same_bytes;
 use super::session::{Answer, Plugin, Session, need_overlap};
@@ -28,6 +28,9 @@ fn start(subject: &Subject, builder: Builder) -> Checked<(Host, Subscription, Ve
     let builder = builder.plugin_dir(dir).builtin(false).config(json!({
         "allow_world_writable": true,
         "cache_dir": subject.scratch,
+        "state_dir": subject.scratch,
+        // The group `ops` runs the trial's cases, and says more about a failure.
+        "trial_seconds": 0,
         "timeout_seconds": subject.timeout.as_secs().min(86_400),
         "plugins": { &subject.manifest.id: { "config": subject.config } },
     }));
@@ -116,8 +119,16 @@ fn swap_under_traffic(host: &Host, device: &Accelerator) -> Checked {
     same_bytes(&stream.download(&large)?, &bytes)
 }
 
-pub fn unload(plugin: &Plugin, report: &Reporter) -> Checked {
+/// The host comes first. A copy that this process had loaded before could take the blame for what
+/// is done only once in a process, such as setting a default in the environment.
+pub fn unload(subject: &Subject, report: &Reporter) {
     report.check("unmapped", None, || {
+        let in_a_host = if cfg!(windows) {
+            skip("on Windows, no plugin is unloaded")
+        } else {
+            unmapped(subject)
+        };
+        let plugin = &Plugin::load(subject)?;
         plugin.settle(on_each_device(&Session::running(plugin)?, |rig| rig.exercise(1)))?;
         // SAFETY: the ABI's contract; the one instance is destroyed.
         let answer = Answer::of("can_unload", |error| unsafe {
@@ -126,12 +137,8 @@ pub fn unload(plugin: &Plugin, report: &Reporter) -> Checked {
         if ![abi::STATUS_OK, abi::STATUS_PENDING].contains(&answer.status) {
             return answer.is(answer.status).and(skip("it says that its code must stay mapped"));
         }
-        if cfg!(windows) {
-            return skip("on Windows, no plugin is unloaded");
-        }
-        unmapped(plugin.subject)
+        in_a_host
     });
-    Ok(())
 }
 
 /// A thread that used the backend ends only after the unloading, and must find nothing dangling.

@@ -1,10 +1,12 @@
-//! Portable kernels: maps, gathers and reductions.
+//! Portable kernels: maps, gathers and reductions. Native kernels are in a module below.
+
+mod native;
 
 use hotbay::plugin_api::abi;
 use hotbay::{DataType, KernelSource, Language, Reduction, Role};
+use hotbay_cases::number::{Number, bits, compare, encode};
 
-use super::number::{Number, bits, compare, encode};
-use super::report::{Checked, Reporter, during, skip};
+use super::report::{Checked, Reporter, Stop, during, skip};
 use super::rig::{Array, Rig, each_device};
 use super::session::{Answer, Plugin, call};
 
@@ -21,13 +23,7 @@ pub fn run(plugin: &Plugin, report: &Reporter) -> Checked {
                 KernelSource::map("out = = 1").param("out", working_type(rig)?, Role::Output);
             Kernel::build(rig, &broken)?.0.is(abi::STATUS_INVALID)
         });
-        bench.check("native", |rig| {
-            let native = rig.can().languages.iter().filter(|&name| *name != Language::PORTABLE);
-            match native.map(Language::as_str).collect::<Vec<_>>().join(", ").as_str() {
-                "" => skip("it claims no native kernels"),
-                names => skip(&format!("the suite has no kernels in {names}")),
-            }
-        });
+        bench.check("native", native::check);
     })
 }
 
@@ -73,18 +69,12 @@ impl<'a> Kernel<'a> {
 
     fn launch(&self, (rows, cols): (usize, usize), arguments: &[abi::Argument]) -> Checked {
         let launch = abi::Launch { rows: rows as u64, cols: cols as u64, ..Default::default() };
+        self.launch_as(&launch, arguments)
+    }
+
+    fn launch_as(&self, launch: &abi::Launch, arguments: &[abi::Argument]) -> Checked {
         let (rig, first, count) = (self.rig, arguments.as_ptr(), arguments.len() as u64);
-        call!(
-            rig.session,
-            self.table,
-            launch,
-            rig.stream,
-            self.handle,
-            &raw const launch,
-            first,
-            count
-        )
-        .ok()
+        call!(rig.session, self.table, launch, rig.stream, self.handle, launch, first, count).ok()
     }
 }
 
@@ -127,6 +117,7 @@ impl<'a> Operand<'a> {
         };
         let expected: Vec<_> = values.into_iter().map(exact).collect();
         compare((self.data_type, self.data_type), &self.array.read()?, &expected, 0)
+            .map_err(Stop::Failed)
     }
 }
 

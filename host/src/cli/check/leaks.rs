@@ -31,10 +31,10 @@ pub fn run(plugin: &Plugin, report: &Reporter) -> Checked {
         bench.check("streams", |rig| steady(Some(rig), 32, || rig.beside().map(drop)));
         bench.check("events", |rig| steady(Some(rig), 256, || rig.record()?.wait()));
         bench.check("ops", |rig| {
-            let Some((op, types, case)) = ops::any_case(rig) else {
+            let Some(case) = ops::any_case(rig) else {
                 return skip("it supports no operation");
             };
-            steady(Some(rig), 32, || op.try_case(rig, types, &*case))
+            steady(Some(rig), 32, || ops::try_case(rig, &case))
         });
         bench.check("kernels", |rig| {
             let source =

@@ -1,8 +1,8 @@
 //! Every path from `create` to `destroy`, each taken several times.
 
 use hotbay::plugin_api::abi;
+use hotbay_cases::noise;
 
-use super::number::noise;
 use super::report::{Checked, Reporter, during};
 use super::rig::Rig;
 use super::session::{Plugin, Session, call, cancel};

@@ -2,8 +2,8 @@
 
 use hotbay::MemoryKind;
 use hotbay::plugin_api::abi;
+use hotbay_cases::noise;
 
-use super::number::noise;
 use super::report::{Checked, Reporter, during, ensure, skip};
 use super::rig::{ALIGNED, Rig, each_device, same_bytes};
 use super::session::{Plugin, fetch};

@@ -2,8 +2,8 @@
 
 use hotbay::Capabilities;
 use hotbay::plugin_api::abi;
+use hotbay_cases::{FENCE, POISON, noise};
 
-use super::number::noise;
 use super::report::{Checked, Reporter, ensure};
 use super::session::{Device, Plugin, Session, call, fetch};
 
@@ -11,10 +11,6 @@ use super::session::{Device, Plugin, Session, call, fetch};
 const GUARD: usize = 256;
 /// An alignment that any fast path is content with.
 pub const ALIGNED: usize = 256;
-/// Round an input: a NaN in every floating-point type, so that reading it spoils the result.
-pub const POISON: u8 = 0xff;
-/// Round an output. It differs from [`POISON`], so that copying past the end shows.
-const FENCE: u8 = 0xa5;
 /// The parent ends a wait that lasts too long.
 const WAIT_NS: u64 = 100_000_000;
 
@@ -96,6 +92,12 @@ impl<'a> Rig<'a> {
         Ok(Buffer { rig: self, handle })
     }
 
+    /// A buffer of just these bytes.
+    pub fn holding(&self, bytes: &[u8]) -> Checked<Buffer<'_>> {
+        let buffer = self.alloc(bytes.len(), abi::MEMORY_DEVICE, 0)?;
+        self.upload(bytes, buffer.at(0)).map(|()| buffer)
+    }
+
     pub fn upload(&self, bytes: &[u8], to: abi::BufferRef) -> Checked {
         self.sync()?;
         call!(self.session, self.table(), upload, self.stream, abi::Bytes::new(bytes), to).ok()
@@ -152,9 +154,7 @@ impl<'a> Rig<'a> {
     fn array(&self, bytes: &[u8], align: usize, guard: u8) -> Checked<Array<'_>> {
         let offset = GUARD + align;
         let whole = [&vec![guard; offset], bytes, &[guard; GUARD]].concat();
-        let buffer = self.alloc(whole.len(), abi::MEMORY_DEVICE, 0)?;
-        self.upload(&whole, buffer.at(0))?;
-        Ok(Array { buffer, offset, size: bytes.len(), guard })
+        Ok(Array { buffer: self.holding(&whole)?, offset, size: bytes.len(), guard })
     }
 
     /// Does a little of everything that every device can do.

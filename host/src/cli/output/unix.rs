@@ -2,18 +2,10 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::AsRawFd;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::INTERRUPTED;
-
-/// Takes standard output for the command alone. What a plugin prints goes to standard error.
-pub(super) fn claim_stdout() -> Option<File> {
-    let own = io::stdout().as_fd().try_clone_to_owned().ok()?;
-    // SAFETY: this only changes what the standard descriptor refers to.
-    unsafe { libc::dup2(libc::STDERR_FILENO, libc::STDOUT_FILENO) };
-    Some(own.into())
-}
 
 /// A reader that has stopped reading must not keep the command from ending when it is told to.
 pub(super) fn wait_for_reader(sink: &File) -> io::Result<()> {

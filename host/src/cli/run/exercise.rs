@@ -12,8 +12,8 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use hotbay::{
-    Accelerator, Buffer, DataType, Kernel, KernelSource, Language, Matmul, OpName, Result, Stream,
-    args,
+    Accelerator, Buffer, Code, DataType, Kernel, KernelSource, Language, Matmul, OpName, Result,
+    Stream, args,
 };
 use serde_json::json;
 
@@ -31,6 +31,8 @@ const PERIOD: usize = 8191;
 const SHARED: usize = 1 << 18;
 /// How many copies of it each round queues.
 const COPIES: usize = 8;
+/// Rounds between two runs of the known answers, on a device that needs them.
+const KNOWN_ANSWERS_EVERY: usize = 64;
 
 #[derive(Default)]
 pub struct Summary {
@@ -99,6 +101,7 @@ impl Exercise {
         let workers = (0..THREADS)
             .map(|index| Worker::new(accelerator, index, each, shared.clone()))
             .collect::<Result<Vec<_>>>()?;
+        let exercised = workers[0].exercised();
         let stop = Arc::new(AtomicBool::new(false));
         let spawn = |worker: Worker| {
             let stop = stop.clone();
@@ -106,8 +109,13 @@ impl Exercise {
         };
         let threads = workers.into_iter().map(spawn).collect();
         let (device, bytes) = (accelerator.id(), (each * THREADS * size_of::<f32>()) as u64);
-        let text = format!("{THREADS} threads on {device}, {} resident", size(bytes));
-        out.event("exercising", json!({ "device": device, "resident_bytes": bytes }), &text);
+        let text = format!(
+            "{THREADS} threads on {device}, {} resident: {}",
+            size(bytes),
+            exercised.join(", ")
+        );
+        let keys = json!({ "device": device, "resident_bytes": bytes, "exercised": exercised });
+        out.event("exercising", keys, &text);
         Ok(Self { stop, threads })
     }
 
@@ -144,7 +152,10 @@ struct Worker {
     state: Buffer<f32>,
     expected: Vec<f32>,
     kernel: Option<Kernel>,
+    /// The ops that the device has for f32.
     ops: Vec<OpName>,
+    /// Those that it has only for other types. The known answers stand in for them.
+    other_ops: Vec<OpName>,
 }
 
 impl Worker {
@@ -179,11 +190,14 @@ impl Worker {
         // SAFETY: the body touches only its own elements.
         let kernel =
             has_kernels.then(|| unsafe { stream.context().compile(&source) }).transpose()?;
-        let ops = can
-            .ops
-            .into_iter()
-            .filter(|op| accelerator.supports(op, DataType::F32, DataType::F32))
-            .collect();
+        let is_offered = |op: &&OpName| {
+            let has = |&input: &DataType| {
+                [input, input.widened()].iter().any(|&it| accelerator.supports(op, input, it))
+            };
+            can.data_types.iter().any(has)
+        };
+        let (ops, other_ops) = (can.ops.iter().filter(is_offered).cloned())
+            .partition(|op| accelerator.supports(op, DataType::F32, DataType::F32));
         Ok(Self {
             state: stream.alloc_zeroed(WINDOW)?,
             expected: vec![0.0; WINDOW],
@@ -194,7 +208,15 @@ impl Worker {
             resident,
             kernel,
             ops,
+            other_ops,
         })
+    }
+
+    /// Names what each round does.
+    fn exercised(&self) -> Vec<String> {
+        let ops = self.ops.iter().chain(&self.other_ops).map(OpName::as_str);
+        let kernels = self.kernel.iter().map(|_| "kernels");
+        ["memory"].into_iter().chain(ops).chain(kernels).map(str::to_owned).collect()
     }
 
     fn run(mut self, stop: &AtomicBool) -> Summary {
@@ -224,6 +246,15 @@ impl Worker {
     /// Ends early if a call fails.
     fn round(&mut self, round: usize, summary: &mut Summary) -> Option<()> {
         self.small_ops(round, summary)?;
+        if !self.other_ops.is_empty() && round.is_multiple_of(KNOWN_ANSWERS_EVERY) {
+            let is_right = summary.call(|| {
+                match self.stream.context().accelerator().check_known_answers() {
+                    Err(error) if *error.code() == Code::WRONG_ANSWER => Ok(false),
+                    checked => checked.map(|_| true),
+                }
+            })?;
+            summary.wrong += u64::from(!is_right);
+        }
         self.large_copies(round, summary)
     }
 
@@ -269,6 +300,23 @@ impl Worker {
             summary.call(|| stream.run(kernel, WINDOW, args![3.0_f32, x, &*state, &mut out]))?;
             let blend: Vec<_> = values.iter().zip(&*expected).map(|(x, y)| 3.0 * x + y).collect();
             summary.check("the kernel", stream, &out, &blend)?;
+        }
+        let pairs = || values.iter().zip(&*expected);
+        if self.ops.contains(&OpName::ADD) {
+            summary.call(|| stream.add(x, &*state, &mut out))?;
+            summary.check("add", stream, &out, &pairs().map(|(x, y)| x + y).collect::<Vec<_>>())?;
+        }
+        if self.ops.contains(&OpName::MUL) {
+            summary.call(|| stream.mul(x, &*state, &mut out))?;
+            summary.check("mul", stream, &out, &pairs().map(|(x, y)| x * y).collect::<Vec<_>>())?;
+        }
+        if self.ops.contains(&OpName::MAX) {
+            // In a long row of these few values, nearly every maximum would be the same.
+            const ROW: usize = 4;
+            summary.call(|| stream.max(x, out.slice_mut(..WINDOW / ROW)?))?;
+            let greatest = |row: &[f32]| row.iter().copied().fold(f32::MIN, f32::max);
+            let maxima: Vec<_> = values.chunks(ROW).map(greatest).collect();
+            summary.check("max", stream, out.slice(..WINDOW / ROW).ok()?, &maxima)?;
         }
         if self.ops.contains(&OpName::MATMUL) {
             summary.call(|| stream.matmul(Matmul::new(SIDE, SIDE, SIDE), x, x, &mut out))?;

@@ -6,17 +6,18 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use hotbay_plugin_api::ErrorKind;
 use semver::Version;
 use serde_json::Value;
 
 use super::Builder;
-use crate::backend::{Probe, Staging};
+use crate::backend::Staging;
 use crate::catalog::{Candidate, Catalog, Origin, Plugin, admit, config_of, is_library};
 use crate::config::{Problem, Settings};
 use crate::error::{Code, Error, Result, is_busy};
 use crate::file::{check_not_world_writable, open_regular};
+use crate::quarantine::Quarantine;
 use crate::time_limit::TimeLimit;
+use crate::trial::{Declined, Trial};
 
 /// The folder, within a plugin directory, for the build that each install replaced.
 const PREVIOUS: &str = ".previous";
@@ -40,7 +41,7 @@ pub struct Installed {
 }
 
 impl Builder {
-    fn settings(&self) -> Result<Arc<Settings>> {
+    pub(super) fn settings(&self) -> Result<Arc<Settings>> {
         let sources = self.sources.clone().resolved();
         let draft = sources.parse(sources.read()?.as_deref())?;
         if draft.problems.is_empty() {
@@ -59,12 +60,13 @@ impl Builder {
             .map_err(|problems| Problem::refusal(&problems).about(plugin.subject()))
     }
 
-    /// Admits and probes `file`, then renames a copy of it into the first plugin directory that
+    /// Admits and tries `file`, then renames a copy of it into the first plugin directory that
     /// was named, or else the user's own. A watching host swaps it in.
     ///
     /// It replaces only a build of the same backend, and keeps that build in `.previous` until the
     /// next one is replaced. A backend that is only unavailable here, as for want of a driver, is
-    /// installed with a warning.
+    /// installed with a warning. So is one whose trial could not be run, unless the config has
+    /// `require_trial`. A quarantined build is refused.
     pub fn install(&self, file: impl AsRef<Path>) -> Result<Installed> {
         let file = file.as_ref();
         let (plugin, settings) = (Arc::new(Plugin::read(file)?), self.settings()?);
@@ -74,6 +76,10 @@ impl Builder {
                 Error::new(Code::BAD_CONFIG, "the config disables it", help).about(file.display())
             })
         })?;
+        let quarantine = Quarantine::of(&settings).and_then(|it| it.list()).unwrap_or_default();
+        if let Some(reason) = quarantine.reason(&candidate) {
+            return Err(reason);
+        }
         let id = &plugin.manifest.id;
         let dir = destination(&settings)?;
         let name = file.file_name().and_then(|name| name.to_str()).filter(|_| is_library(file));
@@ -83,12 +89,9 @@ impl Builder {
 
         // Hidden, so that no scan takes it. The probe tries these very bytes, in their new place.
         let incoming = copy_into(&dir, file).map_err(|error| unwritable(&dir, &error))?;
-        let candidate = Candidate {
-            plugin: as_if_at(&plugin, &incoming),
-            config: candidate.config.clone(),
-            requires: Vec::new(),
-        };
-        let declined =
+        let candidate =
+            Candidate { plugin: as_if_at(&plugin, &incoming), ..Candidate::clone(&candidate) };
+        let warnings =
             self.try_out(&candidate, &settings).map_err(|error| error.about(file.display()))?;
 
         let is_new = replaced.is_some_and(|old| old.sha256() != plugin.sha256());
@@ -99,7 +102,7 @@ impl Builder {
         }
         rename_over(incoming, &path).map_err(|error| unwritable(&path, &error))?;
         Ok(Installed {
-            warnings: declined.into_iter().chain(outranked(&plugin, &settings)).collect(),
+            warnings: warnings.into_iter().chain(outranked(&plugin, &settings)).collect(),
             id: id.clone(),
             version: plugin.manifest.version.clone(),
             sha256: plugin.sha256().unwrap_or_default().to_owned(),
@@ -108,8 +111,8 @@ impl Builder {
         })
     }
 
-    /// Fails if the file is at fault. Returns the backend's reason if it cannot run here.
-    fn try_out(&self, candidate: &Candidate, settings: &Settings) -> Result<Option<Error>> {
+    /// Fails if the file is at fault. Returns warnings, such as why it cannot run here.
+    fn try_out(&self, candidate: &Candidate, settings: &Settings) -> Result<Vec<Error>> {
         let command = self.options.probe.as_ref().ok_or_else(|| {
             let help = "call `hotbay::probe_hook()` first in `main`, or set `probe_command`";
             Error::new(Code::UNAVAILABLE, "there is no probe to try it in", help)
@@ -119,11 +122,23 @@ impl Builder {
             Error::new(Code::UNREADABLE, "it changed while it was read", "let its build finish")
         })?;
         let limit = TimeLimit::new(settings.timeout_seconds.get());
-        match command.probe(&staged, candidate, settings, &limit)? {
-            Probe::Passed => Ok(None),
-            Probe::Declined(error) if error.kind() == ErrorKind::Unavailable => Ok(Some(error)),
-            Probe::Declined(error) => Err(error),
-        }
+        let trial = Trial {
+            candidate,
+            staged: &staged,
+            settings,
+            budget: candidate.rollout.trial,
+            serving: None,
+        };
+        let outcome = trial.run(command, &limit).map_err(|refusal| refusal.error)?;
+        let unavailable = match (outcome.declined, outcome.untried) {
+            (Some(Declined { error, is_unavailable: false }), _) => return Err(error),
+            (_, Some(untried)) if candidate.rollout.require_trial => {
+                return Err(untried.followed_by("`require_trial` is set"));
+            }
+            (declined, untried) => declined.map(|declined| declined.error).or(untried),
+        };
+        let faults = outcome.faulty.into_iter().map(|(_, fault)| fault);
+        Ok(unavailable.into_iter().chain(faults).chain(outcome.warnings).collect())
     }
 }
 

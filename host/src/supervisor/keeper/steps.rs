@@ -42,8 +42,11 @@ impl Keeper {
                 self.call_alone(generation, "starting", limit, Instance::start)?;
                 self.bay.resume();
             }
+            if let Some(error) = generation.last_resort_warning().filter(|_| is_first) {
+                generation.emit(EventKind::Warning { error });
+            }
             self.standing.error = None;
-            self.monitor.began_serving();
+            self.monitor.began_serving(generation);
             self.publish_with(Some(generation));
             Ok(())
         })?;
@@ -102,6 +105,7 @@ impl Keeper {
         });
         generation.unload(reason, limit);
         self.standing.idle_state = State::Unloaded;
+        (self.probation, self.suspicion) = Default::default();
     }
 
     /// Stops the current generation, and unloads it unless something still lives on it.
@@ -127,7 +131,7 @@ impl Keeper {
     pub(super) fn shut_down(&mut self) {
         self.wind_up("the host is shutting down");
         self.retirement.finish();
-        self.current = None;
+        (self.current, self.probation) = Default::default();
         self.bay.disown(self.settings().timeout_seconds.get());
     }
 
@@ -136,7 +140,12 @@ impl Keeper {
         self.current.as_ref().map_or(at_rest, |current| current.state).begin(step)?;
         let mut generation = match self.current.take() {
             Some(generation) => generation,
-            None => self.new_generation(&self.situation(Mode::Hold, Instant::now()).best()?),
+            None => {
+                let quarantine = self.shared.quarantine.listing();
+                let (best, plan) =
+                    self.situation(Mode::Hold, Instant::now(), &quarantine).best()?;
+                self.new_generation(&best, &plan)
+            }
         };
         // A cancellation is passed on to the plugin, but its answer is waited for and stands.
         let limit = TimeLimit { ask_on: vec![request.clone()], ..self.limit(None) };

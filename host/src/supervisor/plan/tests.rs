@@ -7,6 +7,8 @@ use serde_json::{Value, json};
 use super::*;
 use crate::catalog::Plugin;
 use crate::config::{Document, Settings, Sources};
+use crate::quarantine::Record;
+use crate::supervisor::failures::Circumstances;
 
 const RETRY: Duration = Duration::from_secs(2);
 
@@ -40,11 +42,18 @@ struct Case {
     running: Option<&'static str>,
     /// Each failed with the present section, this many seconds ago.
     failed: Vec<(&'static str, Code, u64)>,
+    /// Each failed only on the trial's cases.
+    flawed: Vec<&'static str>,
+    quarantined: Vec<&'static str>,
+    earlier: Vec<&'static str>,
+    is_accused: bool,
     mode: Mode,
 }
 
 fn files(files: &'static [&'static str]) -> Case {
-    Case { files, section: json!({}), running: None, failed: Vec::new(), mode: Mode::Follow }
+    let (running, failed, flawed, quarantined, earlier, is_accused) = Default::default();
+    let (section, mode) = (json!({}), Mode::Follow);
+    Case { files, section, running, failed, flawed, quarantined, earlier, is_accused, mode }
 }
 
 impl Case {
@@ -61,6 +70,25 @@ impl Case {
         self
     }
 
+    fn flawed(mut self, build: &'static str) -> Self {
+        self.flawed.push(build);
+        self
+    }
+
+    fn quarantined(mut self, build: &'static str) -> Self {
+        self.quarantined.push(build);
+        self
+    }
+
+    fn after(mut self, build: &'static str) -> Self {
+        self.earlier.push(build);
+        self
+    }
+
+    fn accused(self) -> Self {
+        Self { is_accused: true, ..self }
+    }
+
     fn mode(self, mode: Mode) -> Self {
         Self { mode, ..self }
     }
@@ -74,17 +102,50 @@ impl Case {
         for (build, code, seconds_ago) in &self.failed {
             let (error, then) =
                 (Error::new(code.clone(), "", ""), Duration::from_secs(*seconds_ago));
-            failures.add(&candidate(build, &in_force), &error, now - then, RETRY);
+            failures.add(
+                &candidate(build, &in_force),
+                &error,
+                Default::default(),
+                now - then,
+                RETRY,
+            );
         }
-        let running = self.running.map(|build| candidate(build, &settings(&json!({}))));
+        let wrong = Error::new(Code::WRONG_ANSWER, "", "");
+        for build in self.flawed.iter().filter(|&&build| Some(build) != self.running) {
+            let flaw = Circumstances { is_flaw: true, is_needed: false };
+            failures.add(&candidate(build, &in_force), &wrong, flaw, now, RETRY);
+        }
+        let unconfigured = |build| candidate(build, &settings(&json!({})));
+        let records = self.quarantined.iter().map(|build| Record::of(&unconfigured(build), ""));
+        let quarantine = &Listing { records: records.collect(), warnings: Vec::new() };
+        let kept = |build: &&'static str| Earlier {
+            candidate: unconfigured(build),
+            copy: Some(Arc::new("copy")),
+            passed: Vec::new(),
+        };
+        let earlier = &self.earlier.iter().map(kept).collect::<Vec<_>>();
+        let running = self.running.map(unconfigured);
         let private_copy = Some(Path::new("copy"));
         let current = running.as_deref().map(|candidate| Current {
             candidate,
             private_copy,
             is_running: true,
+            flaw: self.running.filter(|build| self.flawed.contains(build)).map(|_| &wrong),
         });
-        Situation { id: "x", catalog: &catalog, current, failures: &failures, mode: self.mode, now }
-            .plan()
+        let (catalog, failures, accusation) =
+            (&catalog, &failures, self.is_accused.then_some(&wrong));
+        Situation {
+            id: "x",
+            catalog,
+            current,
+            earlier,
+            failures,
+            quarantine,
+            accusation,
+            mode: self.mode,
+            now,
+        }
+        .plan()
     }
 }
 
@@ -95,6 +156,8 @@ fn summary(plan: &Plan) -> String {
         Action::Update(candidate) => format!("update {}", name(candidate)),
         Action::Load(candidate) => format!("load {}", name(candidate)),
     };
+    let action = if plan.is_going_back { format!("go back and {action}") } else { action };
+    let action = if plan.last_resort.is_some() { format!("{action} at last") } else { action };
     plan.error.iter().fold(action, |action, error| format!("{action}, for {}", error.code()))
 }
 
@@ -148,6 +211,54 @@ fn each_situation_has_its_action() {
             "update a@1, for wrong-answer",
         ),
         (two().mode(Mode::Hold), "keep"),
+    ];
+    for (row, (case, expected)) in table.iter().enumerate() {
+        assert_eq!(summary(&case.plan()), *expected, "row {row}");
+    }
+}
+
+#[test]
+fn a_doubted_build_gives_way_to_any_other_that_the_operator_allows() {
+    let two = || files(&["a@1", "b@2"]);
+    let overwritten = || files(&["a@2"]).running("a@2").after("a@1");
+    let table = [
+        (two().quarantined("b@2"), "load a@1, for quarantined"),
+        (two().quarantined("a@1"), "load b@2"),
+        (two().running("a@1").quarantined("b@2"), "update a@1, for quarantined"),
+        (two().running("b@2").quarantined("b@2"), "go back and load a@1, for quarantined"),
+        (two().running("b@2").accused(), "go back and load a@1, for wrong-answer"),
+        (two().running("a@1").quarantined("a@1"), "load b@2"),
+        // A record is for one config.
+        (two().quarantined("b@2").section(json!({ "config": { "dial": 5 } })), "load b@2"),
+        // An overwritten build is gone back to, and a removed or forbidden one is not.
+        (overwritten(), "update a@2"),
+        (overwritten().accused(), "go back and load a@1, for wrong-answer"),
+        (files(&["a@2"]).running("a@1").quarantined("a@2"), "update a@1, for quarantined"),
+        (files(&["b@2"]).running("b@2").after("a@1").accused(), "update b@2 at last"),
+        (overwritten().accused().section(json!({ "version": ">=2" })), "update a@2 at last"),
+        (
+            files(&["a@3"]).running("a@3").after("a@2").after("a@1").accused().quarantined("a@2"),
+            "go back and load a@1, for wrong-answer",
+        ),
+        (
+            files(&["a@3"]).running("a@3").after("a@2").after("a@1").accused(),
+            "go back and load a@2, for wrong-answer",
+        ),
+        // An id is never left with nothing to run.
+        (files(&["b@2"]).quarantined("b@2"), "load b@2 at last"),
+        (files(&["b@2"]).flawed("b@2"), "load b@2 at last"),
+        (two().quarantined("a@1").quarantined("b@2"), "load b@2 at last"),
+        (two().flawed("b@2").failed("a@1", Code::NO_DRIVER, 0), "load b@2 at last, for no-driver"),
+        (
+            files(&["b@2"]).quarantined("b@2").failed("b@2", Code::NO_DRIVER, 0),
+            "keep, for no-driver",
+        ),
+        (files(&["b@2"]).running("b@2").flawed("b@2").mode(Mode::Reload), "load b@2 at last"),
+        // But a last resort replaces nothing, and gives way to anything.
+        (two().flawed("b@2"), "load a@1, for wrong-answer"),
+        (files(&["b@2"]).running("a@1").flawed("b@2"), "keep, for wrong-answer"),
+        (two().running("a@1").flawed("a@1").flawed("b@2"), "update a@1 at last, for wrong-answer"),
+        (two().running("b@2").flawed("b@2"), "go back and load a@1, for wrong-answer"),
     ];
     for (row, (case, expected)) in table.iter().enumerate() {
         assert_eq!(summary(&case.plan()), *expected, "row {row}");

@@ -3,37 +3,20 @@
 use std::fmt;
 use std::ops::{Add, Mul};
 
-use hotbay::{DataType, bf16, f16};
+use hotbay_plugin_api::{DataType, bf16, f16};
 
-use super::report::{Checked, ensure};
-
-/// The same numbers on every run.
-fn random(seed: u64) -> impl Iterator<Item = u64> {
-    (1..).map(move |index: u64| {
-        let mixed = (index + (seed << 32)).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-        let mixed = (mixed ^ (mixed >> 31)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-        mixed ^ (mixed >> 29)
-    })
-}
-
-pub fn noise(size: usize, seed: u64) -> Vec<u8> {
-    let mut bytes = Vec::with_capacity(size + 8);
-    random(seed)
-        .take(size.div_ceil(8))
-        .for_each(|word| bytes.extend_from_slice(&word.to_ne_bytes()));
-    bytes.truncate(size);
-    bytes
-}
+use crate::random::{Random, noise};
 
 /// `len` elements: floats between -2 and 2, or integers of the type's whole range.
 pub fn sample(data_type: DataType, len: usize, seed: u64) -> Vec<u8> {
     if !data_type.is_float() {
         return noise(len * data_type.size(), seed);
     }
-    let real = |word: u64| word as i64 as f64 / (1_u64 << 62) as f64;
-    encode(data_type, random(seed).take(len).map(real))
+    let mut random = Random::new(seed);
+    encode(data_type, (0..len).map(|_| random.word() as i64 as f64 / (1_u64 << 62) as f64))
 }
 
+/// The bytes of these values, each rounded to the type.
 pub fn encode(data_type: DataType, values: impl IntoIterator<Item = f64>) -> Vec<u8> {
     let mut bytes = Vec::new();
     for value in values {
@@ -55,7 +38,7 @@ pub fn bits(element: &[u8]) -> u64 {
     u64::from_le_bytes(word)
 }
 
-pub fn decode(data_type: DataType, bytes: &[u8]) -> Vec<Number> {
+pub(crate) fn decode(data_type: DataType, bytes: &[u8]) -> Vec<Number> {
     let one = |element| match (data_type, bits(element)) {
         (DataType::F16, bits) => Number::real(f16::from_bits(bits as u16).into()),
         (DataType::Bf16, bits) => Number::real(bf16::from_bits(bits as u16).into()),
@@ -66,7 +49,7 @@ pub fn decode(data_type: DataType, bytes: &[u8]) -> Vec<Number> {
     bytes.chunks(data_type.size()).map(one).collect()
 }
 
-fn wrap(data_type: DataType, value: i128) -> i128 {
+pub(crate) fn wrap(data_type: DataType, value: i128) -> i128 {
     let unused = 128 - 8 * data_type.size();
     match data_type {
         DataType::I8 | DataType::I16 | DataType::I32 | DataType::I64 => value << unused >> unused,
@@ -74,15 +57,22 @@ fn wrap(data_type: DataType, value: i128) -> i128 {
     }
 }
 
+/// A value of the reference.
 #[derive(Clone, Copy, Debug)]
 pub enum Number {
     /// Exact, up to wrapping.
     Whole(i128),
-    /// `scale` is what the value would be had no terms cancelled, which rounding errors follow.
-    Real { value: f64, scale: f64 },
+    /// A floating-point value.
+    Real {
+        /// The value.
+        value: f64,
+        /// What it would be had no terms cancelled, which rounding errors follow.
+        scale: f64,
+    },
 }
 
 impl Number {
+    /// An input, in which nothing has cancelled yet.
     pub fn real(value: f64) -> Self {
         Self::Real { value, scale: value.abs() }
     }
@@ -95,7 +85,7 @@ impl Number {
     }
 
     /// NaN wins.
-    pub fn max(self, other: Self) -> Self {
+    pub(crate) fn max(self, other: Self) -> Self {
         match (self, other, self.parts().0, other.parts().0) {
             (Self::Whole(a), Self::Whole(b), ..) => Self::Whole(a.max(b)),
             (.., a, b) if a.is_nan() || a > b => self,
@@ -148,7 +138,7 @@ pub fn compare(
     got: &[u8],
     expected: &[Number],
     steps: usize,
-) -> Checked {
+) -> Result<(), String> {
     // Errors of both signs grow as the root of their number. The reference has its own.
     let steps = (2.0 * steps as f64).min(8.0 * (steps as f64).sqrt());
     let drift = steps * roundoff(input.computed_as()).max(roundoff(output.computed_as()));
@@ -156,16 +146,17 @@ pub fn compare(
     for (index, (&got, &expected)) in decode(output, got).iter().zip(expected).enumerate() {
         if let (Number::Whole(got), Number::Whole(expected)) = (got, expected) {
             let expected = wrap(output, expected);
-            ensure!(got == expected, "element {index} is {got}, not {expected}");
+            if got != expected {
+                return Err(format!("element {index} is {got}, not {expected}"));
+            }
             continue;
         }
         let ((got, _), (value, scale)) = (got.parts(), expected.parts());
         let allowed = drift * scale + roundoff(output) * (value.abs() + drift * scale) + subnormal;
         let is_near = value.is_finite() && (got - value).abs() <= allowed;
-        ensure!(
-            is_near || got == value || (got.is_nan() && value.is_nan()),
-            "element {index} is {got}, not {value} (within {allowed:.1e})"
-        );
+        if !(is_near || got == value || (got.is_nan() && value.is_nan())) {
+            return Err(format!("element {index} is {got}, not {value} (within {allowed:.1e})"));
+        }
     }
     Ok(())
 }

@@ -1,0 +1,147 @@
+//! Runs the exact cases of `hotbay_cases` on a device.
+
+use std::time::{Duration, Instant};
+
+use hotbay_cases::{Case, Operand, Problem, exact_cases};
+use hotbay_plugin_api::{Capabilities, ErrorKind, OpName};
+use serde::{Deserialize, Serialize};
+
+use super::buffer::{Buffer, Slice};
+use super::context::Context;
+use super::private::Examinee;
+use super::stream::Stream;
+use crate::backend::Op;
+use crate::bay::Command;
+use crate::error::{Code, Error, Result};
+
+/// Every exact case of the ops and types that a device claims. The cheap ones come first, so that
+/// a slow device gets through all its ops and types before its time runs out.
+pub(crate) fn claimed_cases(can: &Capabilities) -> Vec<Case> {
+    let mut pairs: Vec<_> =
+        can.data_types.iter().flat_map(|&it| [(it, it), (it, it.widened())]).collect();
+    pairs.dedup();
+    let of_op = |op| {
+        let converts = [OpName::MATMUL, OpName::SUM].contains(op);
+        let pairs = pairs.iter().filter(move |(input, output)| converts || input == output);
+        pairs.flat_map(move |&types| exact_cases(op, types))
+    };
+    let mut cases: Vec<_> = can.ops.iter().flat_map(of_op).collect();
+    // Within each class of cost, the cases of one op and type stay together.
+    cases.sort_by_cached_key(|case| case.cost().max(64).ilog(8));
+    cases
+}
+
+/// How many cases were left out of a run, and why.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Omitted {
+    pub(crate) for_time: usize,
+    pub(crate) for_memory: usize,
+}
+
+impl std::ops::AddAssign for Omitted {
+    fn add_assign(&mut self, other: Self) {
+        self.for_time += other.for_time;
+        self.for_memory += other.for_memory;
+    }
+}
+
+impl Examinee<'_> {
+    /// Runs those of `cases` that the device supports, until `budget` has passed. It calls `announce`
+    /// before each. An error names its case.
+    pub(crate) fn run_cases(
+        self,
+        cases: &[Case],
+        budget: Duration,
+        mut announce: impl FnMut(&Case),
+    ) -> Result<Omitted> {
+        let (start, mut omitted) = (Instant::now(), Omitted::default());
+        let mut cases = cases.iter().filter(|case| self.supports(case)).peekable();
+        if cases.peek().is_none() {
+            return Ok(omitted);
+        }
+        self.with_context(|context| {
+            let mut runner = Runner::new(context)?;
+            for case in cases {
+                if start.elapsed() >= budget {
+                    omitted.for_time += 1;
+                    continue;
+                }
+                announce(case);
+                match runner.check(case) {
+                    Err(error) if error.kind() == ErrorKind::OutOfMemory => omitted.for_memory += 1,
+                    Err(error) if error.kind() != ErrorKind::Unsupported => {
+                        return Err(
+                            error.about(format_args!("{case} on {}", context.accelerator().id()))
+                        );
+                    }
+                    _ => {}
+                }
+            }
+            Ok(omitted)
+        })
+    }
+
+    pub(crate) fn supports(self, case: &Case) -> bool {
+        self.instance.supports_op(self.device.handle, Op::of_case(case, Default::default()))
+    }
+}
+
+/// A stream, with buffers that grow to hold one case after another.
+pub(crate) struct Runner {
+    stream: Stream,
+    inputs: Buffer<u8>,
+    output: Buffer<u8>,
+    /// The last problem, and what was read back after it. They are kept for their memory.
+    spent: (Option<Problem>, Vec<u8>, Vec<u8>),
+}
+
+impl Runner {
+    pub(crate) fn new(context: &Context) -> Result<Self> {
+        let stream = context.create_stream()?;
+        Ok(Self {
+            inputs: stream.alloc(0)?,
+            output: stream.alloc(0)?,
+            stream,
+            spent: Default::default(),
+        })
+    }
+
+    /// Puts a problem's operands on the device.
+    pub(crate) fn place(&mut self, problem: &Problem) -> Result<()> {
+        for (buffer, bytes) in
+            [(&mut self.inputs, &problem.inputs), (&mut self.output, &problem.output)]
+        {
+            if buffer.len() < bytes.len() {
+                *buffer = self.stream.alloc(bytes.len().max(2 * buffer.len()))?;
+            }
+            self.stream.write(bytes, buffer.slice_mut(..bytes.len())?)?;
+        }
+        Ok(())
+    }
+
+    /// Runs the op of the problem that was last placed, `times` over, and waits for its end.
+    pub(crate) fn run(&mut self, case: &Case, problem: &Problem, times: usize) -> Result<()> {
+        let places = problem.operands().map(|operand| match operand {
+            Operand::Input(offset) => Slice::from(&self.inputs).region.skip(offset),
+            Operand::Output(offset) => Slice::from(&self.output).region.skip(offset),
+        });
+        let command = Command::Op(Op::of_case(case, places));
+        (0..times).try_for_each(|_| self.stream.submit(&command))?;
+        self.stream.synchronize()
+    }
+
+    fn check(&mut self, case: &Case) -> Result<()> {
+        let problem = Problem::in_place_of(self.spent.0.take(), case);
+        self.place(&problem)?;
+        self.run(case, &problem, 1)?;
+        let (spent, inputs, output) = &mut self.spent;
+        let problem = spent.insert(problem);
+        inputs.resize(problem.inputs.len(), 0);
+        output.resize(problem.output.len(), 0);
+        self.stream.read(self.inputs.slice(..inputs.len())?, inputs)?;
+        self.stream.read(self.output.slice(..output.len())?, output)?;
+        let wrong =
+            |how| Error::new(Code::WRONG_ANSWER, how, "use another build, and tell its author");
+        problem.judge(inputs, output).map_err(wrong)
+    }
+}

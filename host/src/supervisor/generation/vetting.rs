@@ -1,0 +1,220 @@
+//! What a generation must pass before it serves: its trial, the checks in this process, and the
+//! program's own check.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use hotbay_cases::Case;
+use hotbay_plugin_api::{ErrorKind, catch_panic};
+
+use super::{Generation, usable_devices};
+use crate::backend::{ListedDevice, OpKind, Staged, Types};
+use crate::compute::{Examinee, claimed_cases};
+use crate::config::Settings;
+use crate::error::{Code, Error, Result};
+use crate::observe::EventKind;
+use crate::supervisor::shared::ProgramCheck;
+use crate::time_limit::{TimeLimit, Watch};
+use crate::trial::{Refusal, Serving, Trial, omission};
+
+/// In the program's own process, a shape in use is shrunk to this [cost](Case::cost).
+const LARGEST_SHAPE: usize = 1 << 22;
+
+/// How thoroughly a generation is vetted.
+#[derive(Clone)]
+pub(in crate::supervisor) struct Terms {
+    /// How long the cases may take on each device. With none, only the known answers are checked.
+    pub(in crate::supervisor) budget: Duration,
+    /// The generation that it would replace, unless that is the same build with the same config.
+    pub(in crate::supervisor) serving: Option<Serving>,
+    /// The build served in this process until lately. It needs no trial, and only the known answers
+    /// are checked again.
+    pub(in crate::supervisor) has_served: bool,
+}
+
+fn no_trial() -> Error {
+    let message =
+        "files are loaded with no trial in a child process, so a bad one can crash this program";
+    let help = "call `hotbay::probe_hook()` first in `main`, or set `Builder::probe_command`";
+    Error::new(Code::UNSUPPORTED, message, help)
+}
+
+impl Generation {
+    /// Runs the trial, and keeps what it showed.
+    pub(super) fn try_out(
+        &mut self,
+        staged: &Staged,
+        settings: &Settings,
+        limit: &TimeLimit,
+    ) -> Result<()> {
+        let Terms { budget, serving, has_served: false } = self.terms.clone() else {
+            return Ok(());
+        };
+        let is_required = self.candidate.rollout.require_trial;
+        let Some(probe) = &self.shared.options.probe else {
+            if is_required {
+                let message = "`require_trial` is set, and the program has no way to run a trial";
+                return Err(Error::new(Code::UNTRIED, message, no_trial().help())
+                    .of_kind(ErrorKind::Invalid));
+            }
+            self.shared.untried.call_once(|| self.emit(EventKind::Warning { error: no_trial() }));
+            self.warnings.push(no_trial());
+            return Ok(());
+        };
+        let is_first = serving.is_none();
+        let trial = Trial { candidate: &self.candidate, staged, settings, budget, serving };
+        self.outcome = trial.run(probe, limit).map_err(|Refusal { error, is_flaw }| {
+            self.failed_on_flaw = is_flaw;
+            error
+        })?;
+        match (&self.outcome.untried, &self.outcome.declined) {
+            // "No driver" says more than that there could be no trial without one.
+            (_, Some(declined)) if is_required && (is_first || !declined.is_unavailable) => {
+                Err(declined.error.clone())
+            }
+            (Some(untried), _) if is_required => {
+                Err(untried.clone().followed_by("`require_trial` is set"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// The work of the first start. Returns the devices that are fit to serve. The program is using
+    /// those whose stable ids are `in_use`.
+    pub(in crate::supervisor) fn start_and_check(
+        &mut self,
+        in_use: Vec<String>,
+        limit: &TimeLimit,
+    ) -> Result<Vec<ListedDevice>> {
+        let (instance, candidate, crashes) =
+            (self.guard(), self.candidate.clone(), self.crashes.clone());
+        let mut vetting = Vetting {
+            terms: self.terms.clone(),
+            in_use,
+            program_check: self.shared.options.check.clone().filter(|_| !self.terms.has_served),
+            passed: self.outcome.passed.clone(),
+            faulty: self.outcome.faulty.clone(),
+            warnings: Vec::new(),
+        };
+        let (fit, vetting, metrics) = limit.run("starting", move |watch| {
+            instance.start(watch.flag())?;
+            if let Some(crashes) = crashes {
+                crashes.end_at_exit();
+            }
+            let (mut fit, id) = (Vec::new(), &candidate.plugin.manifest.id);
+            for device in usable_devices(&instance, &candidate)? {
+                if vetting.is_fit(
+                    Examinee { id, instance: instance.instance(), device: &device },
+                    watch,
+                )? {
+                    fit.push(device);
+                }
+            }
+            Ok((fit, vetting, instance.metrics()))
+        })?;
+        let Vetting { passed, mut warnings, .. } = vetting;
+        if fit.is_empty() {
+            return Err(warnings.remove(0));
+        }
+        self.outcome.passed = passed;
+        let of_trial = self.outcome.untried.iter().chain(&self.outcome.warnings).cloned();
+        let subject = self.candidate.plugin.subject();
+        warnings.extend(of_trial.map(|warning| warning.about(&subject)));
+        for warning in warnings {
+            self.warn(warning);
+        }
+        if let (true, Ok(metrics)) = (self.is_shown, metrics) {
+            self.show_metrics(metrics);
+        }
+        Ok(fit)
+    }
+}
+
+/// The checks that are made in this process, on each device of a started generation.
+struct Vetting {
+    terms: Terms,
+    in_use: Vec<String>,
+    program_check: Option<ProgramCheck>,
+    passed: Vec<String>,
+    faulty: Vec<(String, Error)>,
+    warnings: Vec<Error>,
+}
+
+impl Vetting {
+    /// An error refuses the generation. A device that is only left out gives a warning.
+    fn is_fit(&mut self, examinee: Examinee, watch: &Watch) -> Result<bool> {
+        let facts = &examinee.device.facts;
+        let (is_needed, has_passed) =
+            (self.in_use.contains(&facts.stable_id), self.passed.contains(&facts.stable_id));
+        let checked = match self.faulty.iter().find(|(id, _)| *id == facts.stable_id) {
+            // What faulted in the child could take this process's context with it.
+            Some((_, fault)) => Err(fault.clone()),
+            // Checking a GPU makes a context, which an idle one is spared if the trial has checked it.
+            None if has_passed && !is_needed => Ok(()),
+            None => examinee.check_known_answers().map(drop),
+        };
+        match checked {
+            Err(error) if is_needed || *error.code() == Code::WRONG_ANSWER => return Err(error),
+            Err(error) => {
+                self.warnings.push(error.about(format_args!("device {}", facts.ordinal)));
+                return Ok(false);
+            }
+            Ok(()) => {}
+        }
+        let mut serving = self.terms.serving.iter().flat_map(|serving| &serving.devices);
+        if let Some(served) =
+            serving.find(|it| it.stable_id == facts.stable_id).filter(|_| is_needed)
+        {
+            let shapes: Vec<_> = served.shapes.iter().map(|&(case, _)| case).collect();
+            check_support(examinee, &shapes)?;
+            // With no trial to go by, the cases run here: better before the swap than after it.
+            if !(has_passed || self.terms.has_served || self.terms.budget.is_zero()) {
+                let shapes = shapes.iter().map(|case| case.shrunk_to(LARGEST_SHAPE));
+                let cases: Vec<_> = shapes.chain(claimed_cases(&facts.capabilities)).collect();
+                let omitted =
+                    examinee.run_cases(&cases, self.terms.budget, |_| watch.restart_clock())?;
+                self.warnings.extend(omission(omitted));
+                self.passed.push(facts.stable_id.clone());
+            }
+        }
+        if let Some(check) = &self.program_check {
+            watch.proceed()?;
+            examinee.with_context(|context| run_program_check(check, context))?;
+        }
+        Ok(true)
+    }
+}
+
+/// Fails if the device has an op, but not for a shape that the program uses. An op that it lacks
+/// altogether is for the swap to find, with everything else that the program relies on.
+fn check_support(examinee: Examinee, shapes: &[Case]) -> Result<()> {
+    let has_op = |case: &Case| {
+        let (kind, types) =
+            (OpKind::named(&case.op()), Types { input: case.types.0, output: case.types.1 });
+        kind.is_some_and(|kind| examinee.instance.supports(examinee.device.handle, kind, types))
+    };
+    match shapes.iter().find(|case| !examinee.supports(case) && has_op(case)) {
+        None => Ok(()),
+        Some(case) => {
+            let message = format!("it does not support {case}, which the program is using");
+            Err(Error::new(Code::MISSING_CAPABILITY, message, "use a build that supports it"))
+        }
+    }
+}
+
+fn run_program_check(check: &ProgramCheck, context: &crate::compute::Context) -> Result<()> {
+    let refused = |reason: &dyn std::fmt::Display| {
+        let message =
+            format!("the program's check refused {}: {reason}", context.accelerator().id());
+        Error::new(Code::REFUSED, message, "use another build, or mend the check")
+    };
+    match catch_panic(|| Ok(Arc::clone(check)(context))) {
+        Ok(Ok(())) => Ok(()),
+        Err(panic) => Err(refused(&panic)),
+        // A call of the check's that failed keeps its code, so a lack of memory is retried.
+        Ok(Err(error)) => Err(match error.downcast::<Error>() {
+            Ok(error) => error.about("in the program's check"),
+            Err(other) => refused(&other),
+        }),
+    }
+}

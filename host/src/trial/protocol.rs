@@ -1,0 +1,155 @@
+//! What passes between a host and the child in which it tries a build: one line of JSON to the
+//! child's standard input, and a line for each report on its standard output.
+
+use std::fmt;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use hotbay_cases::Case;
+use hotbay_plugin_api::ErrorKind;
+use serde::{Deserialize, Serialize};
+
+use crate::backend::Staged;
+use crate::catalog::{Candidate, Sibling};
+use crate::compute::Omitted;
+use crate::error::{Code, Error};
+
+/// Holds [`PROTOCOL`] in the child's environment.
+pub(super) const VARIABLE: &str = "HOTBAY_PROBE";
+/// Raised whenever a request, a report or the set of cases changes: the child may be of another
+/// release, and so may a remembered trial.
+pub(super) const PROTOCOL: &str = "2";
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Request {
+    pub(super) id: String,
+    pub(super) candidate: Build,
+    /// Two generations of it may run side by side.
+    pub(super) overlaps: bool,
+    pub(super) serving: Option<Serving>,
+    /// How long the cases may take on each device.
+    pub(super) budget: Duration,
+    /// Whether to run the cases that are the same for every program.
+    pub(super) runs_suite: bool,
+    /// The slowdown that would matter. A shape that is well within it is timed only briefly.
+    pub(super) slowdown: f64,
+}
+
+/// All that it takes to start a build.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Build {
+    /// Its private copy; none for the built-in CPU backend.
+    pub(super) file: Option<PathBuf>,
+    pub(super) siblings: Vec<Sibling>,
+    pub(super) config: String,
+}
+
+impl Build {
+    pub(crate) fn of(candidate: &Candidate, copy: Option<&Staged>) -> Self {
+        let (siblings, config) = (candidate.plugin.siblings().to_vec(), candidate.config.clone());
+        Self { file: copy.map(|copy| copy.path().to_owned()), siblings, config }
+    }
+}
+
+/// The generation that a candidate would replace.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Serving {
+    /// The child maps it first, as the host has. It is absent if the child cannot have it.
+    pub(crate) build: Option<Build>,
+    /// Whether to time the candidate against it.
+    pub(crate) is_timed: bool,
+    pub(crate) devices: Vec<ServingDevice>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct ServingDevice {
+    pub(crate) stable_id: String,
+    pub(crate) is_healthy: bool,
+    /// The shapes that the program uses on it, each with its estimated number of calls.
+    pub(crate) shapes: Vec<(Case, u64)>,
+}
+
+/// What the child is doing.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) enum Stage {
+    /// The child has not answered yet.
+    Spawned,
+    MappingServing,
+    Loading,
+    Starting,
+    KnownAnswers,
+    /// This names the case, or the group of cases.
+    Case(String),
+    Unloading,
+    Swapping,
+    TimingServing,
+    TimingCandidate,
+}
+
+impl fmt::Display for Stage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Spawned | Self::MappingServing => f.write_str("setting up"),
+            Self::Loading => f.write_str("loading"),
+            Self::Starting => f.write_str("starting"),
+            Self::KnownAnswers => f.write_str("computing"),
+            Self::Case(case) => write!(f, "computing {case}"),
+            Self::Unloading => f.write_str("unloading"),
+            Self::Swapping => f.write_str("swapping"),
+            Self::TimingServing | Self::TimingCandidate => f.write_str("being timed"),
+        }
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) enum Report {
+    Reached(Stage),
+    /// Only the timing remains.
+    Found(Findings),
+    /// With how many times as long the candidate takes, if it was timed.
+    Finished(Option<f64>),
+    Failed(SentError),
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(super) struct Findings {
+    /// The stable ids of the devices that passed.
+    pub(super) passed: Vec<String>,
+    /// The other devices, none of which gave a wrong answer.
+    pub(super) errors: Vec<(String, SentError)>,
+    pub(super) omitted: Omitted,
+    /// Every library that was loaded.
+    pub(super) libraries: Vec<PathBuf>,
+}
+
+/// An [`Error`] with its kind, which users' JSON leaves out.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct SentError {
+    code: Code,
+    message: String,
+    help: String,
+    kind: usize,
+}
+
+const KINDS: [ErrorKind; 6] = [
+    ErrorKind::Fault,
+    ErrorKind::Invalid,
+    ErrorKind::Unsupported,
+    ErrorKind::OutOfMemory,
+    ErrorKind::Unavailable,
+    ErrorKind::DeviceLost,
+];
+
+impl From<Error> for SentError {
+    fn from(error: Error) -> Self {
+        let kind = KINDS.iter().position(|&kind| kind == error.kind()).unwrap_or(0);
+        let (message, help) = (error.message().to_owned(), error.help().to_owned());
+        Self { code: error.code().clone(), message, help, kind }
+    }
+}
+
+impl From<SentError> for Error {
+    fn from(SentError { code, message, help, kind }: SentError) -> Self {
+        Self::new(code, message, help).of_kind(*KINDS.get(kind).unwrap_or(&ErrorKind::Fault))
+    }
+}
