@@ -1,8 +1,8 @@
 //! Which cases each op is tried on.
 //!
 //! A backend's faults hide in the paths that it takes for some calls only: for a type, a flag, a
-//! layout or a class of sizes. So every class of sizes meets every combination of any three flags,
-//! for every pair of types.
+//! layout or a class of sizes. So for every type, small sizes and each long axis meet every
+//! combination of any three flags. Costlier classes of sizes meet fewer.
 
 use hotbay_plugin_api::{DataType, OpName};
 
@@ -129,11 +129,16 @@ impl Suite {
         self.add_products([31; 3], all.clone());
         self.add_products([1; 3], [0, 5, 15]);
         self.add_products([3, 0, 3], [0, 5, 15]);
+        // The long products of a narrow integer are shared out between its two types of output.
+        let (input, output) = self.types;
+        let is_shared = !input.is_float() && input != input.widened();
+        let is_own =
+            |index: &usize| !is_shared || index.count_ones().is_multiple_of(2) == (input == output);
         for axis in 0..3 {
-            self.add_products(turned([LONG, 3, 3], axis), all.clone());
+            self.add_products(turned([LONG, 3, 3], axis), all.clone().filter(is_own));
             self.add_products(turned([1, 19, 19], axis), all.clone());
-            self.add_products(turned([1, LONG, 3], axis), pairs.clone());
-            self.add_products(turned([1, 3, LONG], axis), pairs.clone());
+            self.add_products(turned([1, LONG, 3], axis), pairs.clone().filter(is_own));
+            self.add_products(turned([1, 3, LONG], axis), pairs.clone().filter(is_own));
             self.add_products(turned([1, 1, LONG], axis), [0, 7]);
         }
         for variation in all.map(Variation) {
@@ -276,4 +281,41 @@ pub fn large_product(types: Types, index: usize) -> Case {
         [index % 2 * 8 + index / 2 % 8],
     );
     suite.cases.remove(0)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+
+    use super::*;
+
+    #[test]
+    fn any_three_flags_take_all_their_combinations() {
+        use Flag::*;
+        let flags = [TransposeA, TransposeB, Beta, Batch, Alpha, Gaps, Misaligned, Round];
+        for first in 0..flags.len() {
+            for (second, third) in (0..first).flat_map(|it| (0..it).map(move |third| (it, third))) {
+                let set = |index| [first, second, third].map(|it| Variation(index).has(flags[it]));
+                assert_eq!((0..VARIATIONS).map(set).collect::<HashSet<_>>().len(), 8);
+            }
+        }
+    }
+
+    #[test]
+    fn a_shrunk_case_is_within_its_bound_and_keeps_its_remainders() {
+        let types = (DataType::F32, DataType::F32);
+        let view = Product { leading: [1 << 40; 3], ..Product::plain([5, 7, 9]) };
+        for product in [Product::plain([1, 4096, 128_257]), Product::plain([70_001; 3]), view] {
+            let case = Case {
+                shape: Shape::Matmul(product),
+                types,
+                values: Values::Exact,
+                is_aligned: true,
+            };
+            let shrunk = case.shrunk_to(1 << 20);
+            let Shape::Matmul(smaller) = shrunk.shape else { unreachable!() };
+            assert!(shrunk.cost() <= 1 << 20, "{shrunk}");
+            assert_eq!(smaller.sizes.map(|size| size % 64), product.sizes.map(|size| size % 64));
+        }
+    }
 }

@@ -28,7 +28,7 @@ mod known_answers;
 pub use accelerator::Accelerator;
 pub use argument::Arg;
 pub use buffer::{Buffer, Slice, SliceMut};
-pub(crate) use cases::{Omitted, Runner, claimed_cases};
+pub(crate) use cases::{Omitted, Runner, claimed_cases, unsupported_in_use};
 pub use context::Context;
 pub use event::StreamEvent;
 pub use kernel::{Extent, Grid, Kernel};

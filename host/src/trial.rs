@@ -31,6 +31,9 @@ use protocol::{Findings, Request, Stage};
 /// Without `max_slowdown`, a build that is this many times slower gives a warning.
 const CLEARLY_SLOWER: f64 = 1.5;
 
+/// The most shapes that are remembered against a build.
+const MOST_SUSPECTS: usize = 256;
+
 /// One build's trial.
 pub(crate) struct Trial<'a> {
     pub(crate) candidate: &'a Candidate,
@@ -38,6 +41,8 @@ pub(crate) struct Trial<'a> {
     pub(crate) settings: &'a Settings,
     /// How long the cases may take on each device. With none, only the known answers are checked.
     pub(crate) budget: Duration,
+    /// Nothing else can serve, so only what release 1.0 refused is refused.
+    pub(crate) is_last_resort: bool,
     /// The generation that the build would replace.
     pub(crate) serving: Option<Serving>,
 }
@@ -66,7 +71,7 @@ pub(crate) struct Declined {
 /// Why a build did not pass.
 pub(crate) struct Refusal {
     pub(crate) error: Error,
-    /// It gave the known answers, and failed only on the cases. Release 1.0 would have loaded it.
+    /// It gave the known answers, and failed only on what came after. Release 1.0 would have loaded it.
     pub(crate) is_flaw: bool,
 }
 
@@ -96,11 +101,14 @@ impl Trial<'_> {
     /// `limit` is for each stage.
     pub(crate) fn run(&self, probe: &ProbeCommand, limit: &TimeLimit) -> Result<Outcome, Refusal> {
         let memory = Memory::of(self.candidate, self.settings, self.budget);
+        let (remembered, suspects) = memory.recall();
         // A start makes do with a trial that was cut short, so that it stays quick.
         let remembered =
-            memory.recall().filter(|it| it.omitted == Omitted::default() || self.serving.is_none());
-        let mut devices = self.serving.iter().flat_map(|serving| &serving.devices);
-        let has_shapes = devices.any(|device| !device.shapes.is_empty()) && !self.budget.is_zero();
+            remembered.filter(|it| it.omitted == Omitted::default() || self.serving.is_none());
+        let devices = self.serving.iter().flat_map(|serving| &serving.devices);
+        let shapes: Vec<_> =
+            devices.flat_map(|device| &device.shapes).map(|&(case, _)| case).collect();
+        let has_shapes = !shapes.is_empty() && !self.budget.is_zero();
         if let Some(findings) = remembered.as_ref().filter(|_| !has_shapes) {
             return self.weigh(findings.clone(), None);
         }
@@ -111,10 +119,14 @@ impl Trial<'_> {
             serving: self.serving.clone(),
             budget: self.budget,
             runs_suite: remembered.is_none(),
+            suspects: suspects.clone(),
             slowdown: self.candidate.rollout.max_slowdown.unwrap_or(CLEARLY_SLOWER),
         };
         tracing::debug!(plugin = request.id, "trying {}", self.candidate.plugin.subject());
         let (run, warnings) = run_to_a_verdict(probe, request, limit)?;
+        if matches!(run.stage, Stage::Case(_)) && shapes.iter().any(|it| !suspects.contains(it)) {
+            memory.keep_suspects(shapes.into_iter().chain(suspects).take(MOST_SUSPECTS).collect());
+        }
         let mut outcome = self.judge(run, |findings| {
             if remembered.is_none() && findings.errors.is_empty() {
                 memory.keep(findings, self.staged.root());
@@ -143,6 +155,17 @@ impl Trial<'_> {
             }
             Ending::Died(error) | Ending::Late(error) => return refuse(error),
             Ending::Killed(error) => return Err(error.into()),
+            // Release 1.0 let a build in whose second instance failed, if it said so and did no harm.
+            Ending::Failed(error)
+                if stage == Stage::Swapping
+                    && error.kind() == ErrorKind::Fault
+                    && *error.code() != Code::WRONG_ANSWER =>
+            {
+                return match self.is_last_resort {
+                    true => Ok(Outcome::default()),
+                    false => Err(Refusal { error, is_flaw: true }),
+                };
+            }
             Ending::Failed(error) => match (error.kind(), &stage) {
                 (ErrorKind::Fault | ErrorKind::DeviceLost, _) | (_, Stage::Case(_)) => {
                     return refuse(build_fault(error));
@@ -177,7 +200,7 @@ impl Trial<'_> {
                     outcome.untried = Some(untried(&error));
                 }
                 // The serving build shows that the device is not to blame.
-                _ if serving.any(|it| it.stable_id == device && it.is_healthy) => {
+                _ if serving.any(|it| it.stable_id == device && it.is_working) => {
                     return Err(build_fault(error).into());
                 }
                 _ => outcome.faulty.push((device, error)),

@@ -3,7 +3,7 @@
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 
-use hotbay::{Code, Health, MemoryKind, State, args};
+use hotbay::{Code, Health, Matmul, MemoryKind, State, args};
 use hotbay_test_support::{Fixture, Site, Switch, Traffic, answer_of, wait_until};
 use serde_json::{Value, json};
 
@@ -297,6 +297,31 @@ fn a_rollback_that_a_view_holds_up_quarantines_the_build_and_is_tried_again() {
     drop(view);
     rig.events.expect("rolled-back");
     assert_eq!((rig.answer(), rig.stream.download(&buffer).unwrap()), (1, vec![5]));
+}
+
+#[test]
+fn a_shape_that_only_the_bad_build_has_holds_up_the_rollback_but_not_the_quarantine() {
+    let narrow = wrong_product(json!([["k", "==", 1777]]), json!("unsupported"));
+    let builds = |_: &Switch| [Fixture::new(1).defect(narrow), Fixture::new(2)];
+    let Rollout { rig, .. } = Rollout::of(json!({}), "libnew.so", builds);
+    multiply(&rig.stream, [1, 1777, 1]);
+    assert_eq!(*rig.host.roll_back("fix").unwrap_err().code(), Code::MISSING_CAPABILITY);
+    assert_eq!(code(listed(&list(&rig.site), "libnew.so")), "quarantined");
+}
+
+#[test]
+fn a_shape_that_faults_on_both_builds_blames_neither() {
+    let defect = wrong_product(json!([["k", "==", 1777]]), json!("fault"));
+    let builds =
+        |switch: &Switch| [1, 2].map(|it| Fixture::new(it).defect_while(switch, defect.clone()));
+    let mut rollout = Rollout::of(json!({}), "libfix.so", builds);
+    let stream = rollout.rig.stream.clone();
+    multiply(&stream, [1, 1777, 1]);
+    let (x, mut out, _on) =
+        (stream.alloc::<f32>(1777).unwrap(), stream.alloc::<f32>(1).unwrap(), rollout.switch.on());
+    assert!((0..3).all(|_| stream.matmul(Matmul::new(1, 1777, 1), &x, &x, &mut out).is_err()));
+    assert_mentions(&rollout.rig.events.expect("warning"), "it is not rolled back");
+    rollout.assert_stays();
 }
 
 #[test]

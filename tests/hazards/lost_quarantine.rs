@@ -2,9 +2,10 @@
 
 use std::fs;
 use std::path::PathBuf;
+use std::time::{Duration, Instant};
 
 use hotbay::{Code, Health};
-use hotbay_test_support::{CPlugin, Fixture, Ran, Site};
+use hotbay_test_support::{CPlugin, Fixture, Ran, Site, wait_until};
 use serde_json::{Value, json};
 
 use crate::{Rig, assert_mentions, code, list, listed, quiet};
@@ -57,6 +58,31 @@ fn a_running_host_follows_the_command() {
         &quarantine(&rig.site, &["add", &hash[..20]]).exits(1).json(),
         "nor a whole hash",
     );
+}
+
+#[test]
+fn a_host_comes_to_rest_when_a_build_that_it_was_retrying_is_quarantined() {
+    let site = Site::new();
+    site.configure(quiet(json!({ "retry_seconds": 0.001 })));
+    site.install("libold.so", &Fixture::new(1).bytes());
+    site.install("libnew.so", &Fixture::new(2).fault("start", "no-driver").bytes());
+    let mut running = site.serve(&["--no-builtin"]);
+    running.events.expect("swap-failed");
+    quarantine(&site, &["add", "plugins/libnew.so"]).exits(0);
+    running.events.expect("rejected");
+    // Fields 14 and 15 are the processor time, in ticks of 10 ms.
+    let ticks = || {
+        let stat = fs::read_to_string(format!("/proc/{}/stat", running.id())).unwrap();
+        stat.split(' ').skip(13).take(2).collect::<String>()
+    };
+    // A whole second of rest outlasts the wait for the retry, which is 128 ms at most.
+    let (mut last, mut since) = (ticks(), Instant::now());
+    wait_until("the host rests", || {
+        if std::mem::replace(&mut last, ticks()) != last {
+            since = Instant::now();
+        }
+        since.elapsed() > Duration::from_secs(1)
+    });
 }
 
 #[test]

@@ -4,8 +4,10 @@ use std::fs;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
-use hotbay::{Code, Health, Matmul, Stream};
+use hotbay::{Code, Element, Health, Matmul, Stream, bf16};
 use hotbay_test_support::{Events, Fixture, Site, answer_of, stream_on};
+use proptest::prelude::Rng;
+use proptest::test_runner::{RngAlgorithm, TestRng};
 use serde_json::{Value, json};
 
 use crate::{Rig, assert_mentions, code, list, listed, quiet};
@@ -91,9 +93,52 @@ fn the_shapes_that_the_program_uses_are_tried_even_if_the_build_has_passed_befor
     multiply(&rig.stream, [3, 1777, 5]);
     rig.deploy(&wrong);
     assert_mentions(&rig.events.expect("swap-failed"), "m 3, k 1777, n 5");
+    // A restart has no shapes of its own yet.
+    rig.site.install("libold.so", &Fixture::new(1).only_f32().bytes());
+    assert_mentions(listed(&list(&rig.site), "libfix.so"), "m 3, k 1777, n 5");
     rig.deploy(&Fixture::new(3).only_f32().defect(only_there(json!("unsupported"))));
     assert_eq!(code(&rig.events.expect("swap-failed")), "missing-capability");
+    // This one says that it supports the shape, and then declines it.
+    rig.deploy(&Fixture::new(4).only_f32().defect(only_there(json!("declined"))));
+    assert_eq!(code(&rig.events.expect("swap-failed")), "missing-capability");
     assert_eq!(multiply(&rig.stream, [3, 1777, 5]), [1777.0; 15]);
+}
+
+/// Makes products of any layout that the host accepts, until `count` have been accepted.
+fn use_odd_shapes<T: Element, O: Element>(stream: &Stream, random: &mut TestRng, count: usize) {
+    let (inputs, mut output) =
+        (stream.alloc_zeroed::<T>(900).unwrap(), stream.alloc_zeroed::<O>(900).unwrap());
+    let attempts = std::iter::repeat_with(|| {
+        let [m, k, n, batch] = [1, 0, 1, 1].map(|least| random.random_range(least..6));
+        let [a, b, c, x, y, z] = [12, 12, 30, 40, 40, 40].map(|most| random.random_range(0..most));
+        let [alpha, beta] = [(); 2].map(|()| random.random_range(-1..3).into());
+        let shape = Matmul::new(m, k, n)
+            .batch(batch)
+            .leading(a, b, c)
+            .strides(x, y, z)
+            .alpha(alpha)
+            .beta(beta);
+        let shape = if random.random() { shape.transpose_a() } else { shape };
+        let shape = if random.random() { shape.transpose_b() } else { shape };
+        stream.matmul(shape, inputs.slice(a..)?, &inputs, &mut output)
+    });
+    assert_eq!(attempts.flatten().take(count).count(), count);
+    stream.sum(inputs.slice(..0).unwrap(), output.slice_mut(..3).unwrap()).unwrap();
+}
+
+#[test]
+fn no_shape_that_a_program_may_use_has_a_right_build_refused() {
+    let mut random = TestRng::deterministic_rng(RngAlgorithm::ChaCha);
+    for _ in 0..8 {
+        let mut rig = rig(json!({}));
+        use_odd_shapes::<f32, f32>(&rig.stream, &mut random, 20);
+        use_odd_shapes::<bf16, bf16>(&rig.stream, &mut random, 20);
+        use_odd_shapes::<u8, u64>(&rig.stream, &mut random, 20);
+        rig.deploy(&Fixture::new(2).only_f32());
+        rig.host.accelerators().refresh().unwrap();
+        assert_eq!(rig.events.all("swap-failed"), Vec::<Value>::new());
+        assert_eq!((rig.answer(), rig.status().health), (2, Health::Healthy));
+    }
 }
 
 #[test]
@@ -130,6 +175,12 @@ fn a_build_that_only_release_1_0_would_take_loads_degraded_while_nothing_else_ca
 }
 
 #[test]
+fn a_build_that_reports_a_fault_in_its_handover_is_a_last_resort_too() {
+    let rig = Rig::fixture(quiet(json!({})), |_| Fixture::new(1).fault("describe", "fault"));
+    assert_eq!((rig.answer(), rig.status().health), (1, Health::Degraded));
+}
+
+#[test]
 fn with_no_trial_the_cases_run_in_the_host_before_a_swap() {
     let rig = Rig::manual(Site::new(), thorough(json!({})), Fixture::new(1).only_f32());
     rig.deploy(&Fixture::new(2).only_f32().defect(long_k()));
@@ -152,6 +203,18 @@ fn a_much_slower_build_gives_a_warning_and_max_slowdown_refuses_it() {
     rig.site.configure(thorough(json!({})));
     rig.events.expect("swapped");
     assert_eq!(*rig.status().warnings[0].code(), Code::TOO_SLOW);
+}
+
+#[test]
+fn a_rollback_does_not_let_in_a_build_that_was_too_slow() {
+    let mut rig = rig(json!({ "max_slowdown": 2 }));
+    rig.site.install("libsecond.so", &Fixture::new(2).only_f32().bytes());
+    rig.events.expect("swapped");
+    multiply(&rig.stream, [200; 3]);
+    rig.site.install("libthird.so", &slowed(3).bytes());
+    assert_eq!(code(&rig.events.expect("swap-failed")), "too-slow");
+    rig.host.roll_back("fix").unwrap();
+    assert_eq!(rig.answer(), 1);
 }
 
 #[test]

@@ -1,7 +1,5 @@
 //! Runs the exact cases of `hotbay_cases` on a device.
 
-use std::time::{Duration, Instant};
-
 use hotbay_cases::{Case, Operand, Problem, exact_cases};
 use hotbay_plugin_api::{Capabilities, ErrorKind, OpName};
 use serde::{Deserialize, Serialize};
@@ -31,6 +29,11 @@ pub(crate) fn claimed_cases(can: &Capabilities) -> Vec<Case> {
     cases
 }
 
+pub(crate) fn unsupported_in_use(case: &Case) -> Error {
+    let message = format!("it does not support {case}, which the program is using");
+    Error::new(Code::MISSING_CAPABILITY, message, "use a build that supports it")
+}
+
 /// How many cases were left out of a run, and why.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Omitted {
@@ -46,35 +49,41 @@ impl std::ops::AddAssign for Omitted {
 }
 
 impl Examinee<'_> {
-    /// Runs those of `cases` that the device supports, until `budget` has passed. It calls `announce`
-    /// before each. An error names its case.
+    /// Runs those of `cases` that the device supports. It asks `goes_on` before each, and leaves the
+    /// case out if the answer is no. An error names its case.
+    ///
+    /// A case that the device declines is skipped, unless it is among the `required`.
     pub(crate) fn run_cases(
         self,
-        cases: &[Case],
-        budget: Duration,
-        mut announce: impl FnMut(&Case),
+        cases: impl IntoIterator<Item = Case>,
+        required: &[Case],
+        mut goes_on: impl FnMut(&Case) -> bool,
     ) -> Result<Omitted> {
-        let (start, mut omitted) = (Instant::now(), Omitted::default());
-        let mut cases = cases.iter().filter(|case| self.supports(case)).peekable();
+        let mut omitted = Omitted::default();
+        let mut cases = cases.into_iter().filter(|case| self.supports(case)).peekable();
         if cases.peek().is_none() {
             return Ok(omitted);
         }
         self.with_context(|context| {
             let mut runner = Runner::new(context)?;
             for case in cases {
-                if start.elapsed() >= budget {
+                if !goes_on(&case) {
                     omitted.for_time += 1;
                     continue;
                 }
-                announce(case);
-                match runner.check(case) {
-                    Err(error) if error.kind() == ErrorKind::OutOfMemory => omitted.for_memory += 1,
-                    Err(error) if error.kind() != ErrorKind::Unsupported => {
+                let Err(error) = runner.check(&case) else { continue };
+                match error.kind() {
+                    ErrorKind::OutOfMemory => omitted.for_memory += 1,
+                    // A case that is not aligned may be aligned worse than the program's call was.
+                    ErrorKind::Unsupported if case.is_aligned && required.contains(&case) => {
+                        return Err(unsupported_in_use(&case));
+                    }
+                    ErrorKind::Unsupported => {}
+                    _ => {
                         return Err(
                             error.about(format_args!("{case} on {}", context.accelerator().id()))
                         );
                     }
-                    _ => {}
                 }
             }
             Ok(omitted)

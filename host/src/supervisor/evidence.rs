@@ -1,7 +1,5 @@
 //! What a health check has found against a build, and how to look for the same again.
 
-use std::time::Duration;
-
 use hotbay_cases::Case;
 use hotbay_plugin_api::ErrorKind;
 
@@ -46,7 +44,7 @@ pub(super) fn examine(examinee: Examinee, case: Option<Case>) -> Result<()> {
         _ => {}
     }
     match case {
-        Some(case) => examinee.run_cases(&[case], Duration::MAX, |_| ()).map(drop),
+        Some(case) => examinee.run_cases([case], &[], |_| true).map(drop),
         None => examinee.check_known_answers().map(drop),
     }
 }

@@ -82,6 +82,11 @@ impl Failures {
         self.0.retain(|failure| candidates.iter().any(|it| it.is_same_as(&failure.candidate)));
     }
 
+    /// Forgets the failures whose retry was due at `now`.
+    pub(super) fn forget_due(&mut self, now: Instant) {
+        self.0.retain(|failure| failure.retry.is_none_or(|due| due > now));
+    }
+
     pub(super) fn next_retry(&self) -> Option<Instant> {
         self.0.iter().filter_map(|failure| failure.retry).min()
     }

@@ -7,7 +7,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub(super) use vetting::Terms;
+pub(super) use vetting::{LARGEST_SHAPE, Terms};
 
 use super::probation::Earlier;
 use super::shared::{Message, Shared};
@@ -39,6 +39,8 @@ pub(super) struct Generation {
     pub(super) warnings: Vec<Error>,
     /// Why it would not serve if any other build could.
     pub(super) doubt: Option<Error>,
+    /// What its trial failed on, if it serves as a last resort for all that.
+    pub(super) flaw: Option<Error>,
     /// What it did in this process that had it quarantined.
     pub(super) conviction: Option<Error>,
     /// The operator has removed its file, so the host never goes back to it.
@@ -92,6 +94,7 @@ impl Generation {
             outcome: Outcome::default(),
             warnings: Vec::new(),
             doubt: None,
+            flaw: None,
             conviction: None,
             was_removed: false,
             failed_on_flaw: false,

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use hotbay_cases::{Case, exact_cases};
 use hotbay_plugin_api::{DeviceFacts, ErrorKind, Health, HealthReport};
@@ -101,8 +101,11 @@ impl Round {
         let is_suspect = device.health().status > Health::Healthy;
         let known = if is_suspect { examinee.check_known_answers() } else { examinee.spot_check() };
         known.map_err(|error| (error, None))?;
-        let (cases, mut last) = (self.cases(device), None);
-        let ran = examinee.run_cases(&cases, BUDGET, |case| last = Some(*case));
+        let (cases, start, mut last) = (self.cases(device), Instant::now(), None);
+        let ran = examinee.run_cases(cases, &[], |case| {
+            last = Some(*case);
+            start.elapsed() < BUDGET
+        });
         ran.map(drop).map_err(|error| (error, last))
     }
 

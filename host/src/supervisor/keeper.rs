@@ -248,7 +248,7 @@ impl Keeper {
             candidate: &current.candidate,
             private_copy: current.private_copy(),
             is_running: self.bay.is_running(),
-            flaw: current.doubt.as_ref().filter(|doubt| *doubt.code() != Code::QUARANTINED),
+            flaw: current.flaw.as_ref(),
         });
         Situation {
             id: &self.id,

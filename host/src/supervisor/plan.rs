@@ -168,9 +168,14 @@ impl Situation<'_> {
     /// Why a candidate should run only if no other can.
     fn doubt(self, candidate: &Candidate) -> Option<Error> {
         let loaded = self.current.filter(|current| current.candidate.has_code_of(candidate));
+        let failed = self.standing_failure(candidate).filter(|it| it.is_flaw).map(|it| &it.error);
         let flaw = match loaded {
-            Some(loaded) => loaded.flaw,
-            None => self.standing_failure(candidate).filter(|it| it.is_flaw).map(|it| &it.error),
+            None => failed,
+            // A reload or a new config gives a flawed build another trial.
+            Some(it) if self.mode == Mode::Reload || it.candidate.config != candidate.config => {
+                it.flaw.and(failed)
+            }
+            Some(it) => it.flaw,
         };
         let accusation = self.accusation.filter(|_| loaded.is_some());
         self.quarantine.reason(candidate).or_else(|| accusation.or(flaw).cloned())
@@ -209,16 +214,17 @@ impl Situation<'_> {
                 Err(_) => {}
             }
         }
-        // A build that must go gives way to the ones before it, even if it has overwritten them.
-        if self.current.is_some_and(|current| self.doubt(current.candidate).is_some()) {
-            for Earlier { candidate, copy, .. } in self.earlier {
-                if let Some(copy) = copy
-                    && self.entry_in_place_of(candidate).is_some()
-                    && let Ok(kept) =
-                        admit(&candidate.plugin.kept_at((**copy).as_ref()), &self.catalog.settings)
-                {
-                    insert(&mut candidates, kept);
-                }
+        // A build that must go gives way to the ones before it, even if it has overwritten them. One
+        // that a quarantined file overwrote stays a candidate while some lesser build stands in.
+        let must_go = self.current.is_some_and(|current| self.doubt(current.candidate).is_some());
+        for Earlier { candidate, copy, .. } in self.earlier {
+            if let Some(copy) = copy
+                && let Some(entry) = self.entry_in_place_of(candidate)
+                && (must_go || entry.verdict.is_ok_and(|it| self.quarantine.reason(&it).is_some()))
+                && let Ok(kept) =
+                    admit(&candidate.plugin.kept_at((**copy).as_ref()), &self.catalog.settings)
+            {
+                insert(&mut candidates, kept);
             }
         }
         if candidates.is_empty() && refusal.is_none() {

@@ -36,8 +36,9 @@ impl Probation {
     /// The host has gone back to `candidate`, which is on probation again if it never finished it.
     pub(super) fn go_back_to(&mut self, candidate: &Candidate) {
         let index = self.earlier.iter().position(|it| it.candidate.has_code_of(candidate));
-        self.earlier.drain(..index.map_or(self.earlier.len(), |index| index + 1));
-        self.since = (!self.earlier.is_empty()).then(Instant::now);
+        // If it is none of the kept builds, those could not take over just now, and may yet.
+        self.earlier.drain(..index.map_or(0, |index| index + 1));
+        self.since = (index.is_some() && !self.earlier.is_empty()).then(Instant::now);
     }
 
     pub(super) fn earlier(&self) -> &[Earlier] {

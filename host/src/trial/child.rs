@@ -3,8 +3,10 @@
 use std::fs::File;
 use std::io::{self, Write};
 use std::mem::ManuallyDrop;
+use std::panic::resume_unwind;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::thread;
 use std::time::Instant;
 
 use hotbay_cases::Case;
@@ -16,7 +18,7 @@ use super::protocol::{Build, Findings, PROTOCOL, Report, Request, Stage, VARIABL
 use super::timing::{self, Times};
 use crate::backend::{Image, Instance};
 use crate::child;
-use crate::compute::{Examinee, claimed_cases};
+use crate::compute::{Examinee, Omitted, claimed_cases};
 use crate::error::{Code, Result};
 use crate::modules::loaded_modules;
 use crate::time_limit::Cancel;
@@ -124,9 +126,11 @@ impl Child {
                 Err(error) => findings.errors.push((device.facts.stable_id.clone(), error.into())),
             }
         }
-        for (index, &examinee) in fit.iter().enumerate() {
-            let (facts, earlier) = (&examinee.device.facts, &fit[..index]);
-            let is_new_model = earlier.iter().all(|other| other.device.facts.name != facts.name);
+        for &examinee in &fit {
+            let facts = &examinee.device.facts;
+            let mut passed =
+                devices.iter().filter(|it| findings.passed.contains(&it.facts.stable_id));
+            let is_new_model = passed.all(|other| other.facts.name != facts.name);
             match self.run_cases(examinee, is_new_model, &mut findings) {
                 Ok(()) => findings.passed.push(facts.stable_id.clone()),
                 Err(error)
@@ -154,23 +158,55 @@ impl Child {
         if budget.is_zero() {
             return Ok(());
         }
-        let (start, shapes) = (Instant::now(), self.shapes_on(&facts.stable_id).iter());
-        let shapes: Vec<_> = shapes.map(|(case, _)| case.shrunk_to(LARGEST_SHAPE)).collect();
-        let announce = |case: &Case| self.reach(Stage::Case(case.to_string()));
-        findings.omitted += examinee.run_cases(&shapes, *budget / 2, announce)?;
+        let start = Instant::now();
+        let in_use: Vec<_> =
+            self.shapes_on(&facts.stable_id).iter().map(|&(case, _)| case).collect();
+        let suspects = self.request.suspects.iter().filter(|case| !in_use.contains(case));
+        let shapes = in_use.iter().chain(suspects).map(|case| case.shrunk_to(LARGEST_SHAPE));
+        findings.omitted += examinee.run_cases(shapes, &in_use, |case| {
+            self.reach(Stage::Case(case.to_string()));
+            start.elapsed() < *budget / 2
+        })?;
         if *runs_suite && is_new_model {
-            let mut group = None;
-            let announce = |case: &Case| {
+            findings.omitted += self.run_suite(examinee, start + *budget)?;
+        }
+        Ok(())
+    }
+
+    /// Two threads, each with a stream, take the cases in turn. That halves the time, and has the
+    /// build work on two streams at once. Of two failures, the earlier case's is returned.
+    fn run_suite(&self, examinee: Examinee, deadline: Instant) -> Result<Omitted> {
+        let (suite, next) =
+            (claimed_cases(&examinee.device.facts.capabilities), AtomicUsize::new(0));
+        let work = || {
+            let (mut index, mut group) = (0, None);
+            let cases = std::iter::from_fn(|| {
+                index = next.fetch_add(1, Relaxed);
+                suite.get(index).copied()
+            });
+            let ran = examinee.run_cases(cases, &[], |case| {
                 let (op, input) = (case.op(), case.types.0);
                 if group.replace((op.clone(), input)) != Some((op.clone(), input)) {
                     self.reach(Stage::Case(format!("{op} of {input}")));
                 }
-            };
-            let (suite, left) =
-                (claimed_cases(&facts.capabilities), budget.saturating_sub(start.elapsed()));
-            findings.omitted += examinee.run_cases(&suite, left, announce)?;
+                Instant::now() < deadline
+            });
+            next.store(suite.len(), Relaxed);
+            (index, ran)
+        };
+        let mut runs = thread::scope(|scope| {
+            // With no thread to be had, this one takes every case.
+            let other = thread::Builder::new().spawn_scoped(scope, work);
+            let mut runs = vec![work()];
+            runs.extend(other.map(|it| it.join().unwrap_or_else(|panic| resume_unwind(panic))));
+            runs
+        });
+        runs.sort_by_key(|(index, _)| *index);
+        let mut omitted = Omitted::default();
+        for (_, ran) in runs {
+            omitted += ran?;
         }
-        Ok(())
+        Ok(omitted)
     }
 
     fn shapes_on(&self, stable_id: &str) -> &[(Case, u64)] {

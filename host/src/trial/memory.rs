@@ -3,10 +3,14 @@
 //! The key covers the build, its config, the processor, the system's kernel, NVIDIA's kernel module
 //! and the loader's settings. The entry lists each library that the trial had loaded, drivers
 //! included, and holds only while those files are the same.
+//!
+//! A failure is not remembered, but the shapes that were in use then are. A restart knows no shapes
+//! yet, and must not let in a build that has failed on one.
 
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
+use hotbay_cases::Case;
 use hotbay_plugin_api::Cache;
 use serde::{Deserialize, Serialize};
 
@@ -30,9 +34,9 @@ pub(super) struct Memory {
 type Stamp = Option<(u64, SystemTime)>;
 
 #[derive(Serialize, Deserialize)]
-struct Entry {
-    findings: Findings,
-    files: Vec<(PathBuf, Stamp)>,
+enum Entry {
+    Passed { findings: Findings, files: Vec<(PathBuf, Stamp)> },
+    Failed { shapes: Vec<Case> },
 }
 
 fn stamp(path: &Path) -> Stamp {
@@ -76,15 +80,21 @@ impl Memory {
         Self { cache, key: format!("{trial:?} {build:?} {machine:?}") }
     }
 
-    pub(super) fn recall(&self) -> Option<Findings> {
-        let bytes = self.cache.as_ref()?.get(&[self.key.as_bytes()])?;
-        let Entry { findings, files } = serde_json::from_slice(&bytes).ok()?;
-        files.iter().all(|(path, then)| stamp(path) == *then).then_some(findings)
+    /// Returns the findings of a pass that still holds, and the shapes that a failure left suspect.
+    pub(super) fn recall(&self) -> (Option<Findings>, Vec<Case>) {
+        let bytes = self.cache.as_ref().and_then(|cache| cache.get(&[self.key.as_bytes()]));
+        match bytes.and_then(|bytes| serde_json::from_slice(&bytes).ok()) {
+            Some(Entry::Passed { findings, files }) => {
+                let holds = files.iter().all(|(path, then)| stamp(path) == *then);
+                (holds.then_some(findings), Vec::new())
+            }
+            Some(Entry::Failed { shapes }) => (None, shapes),
+            None => (None, Vec::new()),
+        }
     }
 
     /// `copies` is the folder of the host's private copies, which the key already covers.
     pub(super) fn keep(&self, findings: &Findings, copies: &Path) {
-        let Some(cache) = &self.cache else { return };
         let libraries = || findings.libraries.iter().filter(|path| !path.starts_with(copies));
         // A library of the same name that turns up earlier on the search path would be loaded instead.
         let search_path = std::env::var_os(SEARCH_PATH).filter(|_| cfg!(unix)).unwrap_or_default();
@@ -92,11 +102,20 @@ impl Memory {
         let rivals = rivals
             .flat_map(|dir| libraries().filter_map(move |it| Some(dir.join(it.file_name()?))));
         let files = libraries().cloned().chain(rivals).chain([LOADERS_INDEX.into()]);
-        let entry = Entry {
+        let entry = Entry::Passed {
             findings: Findings { libraries: Vec::new(), ..findings.clone() },
             files: files.map(|path| (path.clone(), stamp(&path))).collect(),
         };
-        let kept = serde_json::to_vec(&entry).map_err(Into::into);
+        self.store(&entry);
+    }
+
+    pub(super) fn keep_suspects(&self, shapes: Vec<Case>) {
+        self.store(&Entry::Failed { shapes });
+    }
+
+    fn store(&self, entry: &Entry) {
+        let Some(cache) = &self.cache else { return };
+        let kept = serde_json::to_vec(entry).map_err(Into::into);
         if let Err(error) = kept.and_then(|bytes| cache.put(&[self.key.as_bytes()], &bytes)) {
             tracing::debug!("a trial was not cached: {error}");
         }

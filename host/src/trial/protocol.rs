@@ -31,6 +31,8 @@ pub(super) struct Request {
     pub(super) budget: Duration,
     /// Whether to run the cases that are the same for every program.
     pub(super) runs_suite: bool,
+    /// The shapes that were in use when this build last failed a case. They are run on every device.
+    pub(super) suspects: Vec<Case>,
     /// The slowdown that would matter. A shape that is well within it is timed only briefly.
     pub(super) slowdown: f64,
 }
@@ -64,7 +66,8 @@ pub(crate) struct Serving {
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct ServingDevice {
     pub(crate) stable_id: String,
-    pub(crate) is_healthy: bool,
+    /// The program is computing on it, and it is healthy.
+    pub(crate) is_working: bool,
     /// The shapes that the program uses on it, each with its estimated number of calls.
     pub(crate) shapes: Vec<(Case, u64)>,
 }

@@ -53,9 +53,15 @@ pub(super) fn add_times(
         let case = whole.shrunk_to(LARGEST_SHAPE);
         (case, calls as f64 * whole.cost().max(1) as f64 / case.cost().max(1) as f64)
     });
-    let shapes = shapes.filter(|(case, _)| old.supports(case) && new.supports(case));
+    let mut shapes: Vec<_> = shapes.collect();
+    for (build, turn) in [old, new].into_iter().zip(turns.clone()) {
+        reach(turn);
+        shapes.retain(|(case, _)| build.supports(case));
+    }
     let time_all = |contexts: [&_; 2]| {
-        for (case, calls) in shapes.take(MOST_SHAPES).take_while(|_| start.elapsed() < budget) {
+        for (case, calls) in
+            shapes.into_iter().take(MOST_SHAPES).take_while(|_| start.elapsed() < budget)
+        {
             let (problem, mut runners, mut once) =
                 (Problem::new(&case), Vec::new(), Duration::ZERO);
             for (context, turn) in contexts.into_iter().zip(turns.clone()) {
@@ -91,6 +97,8 @@ pub(super) fn add_times(
             };
             total.serving += calls * serving.as_secs_f64() / repeats as f64;
             total.candidate += calls * candidate.as_secs_f64() / repeats as f64;
+            // Both builds now free their buffers, and only what is surely the candidate's is blamed.
+            reach(Stage::TimingServing);
         }
         Ok(())
     };

@@ -127,6 +127,7 @@ impl Builder {
             staged: &staged,
             settings,
             budget: candidate.rollout.trial,
+            is_last_resort: false,
             serving: None,
         };
         let outcome = trial.run(command, &limit).map_err(|refusal| refusal.error)?;

@@ -2,14 +2,14 @@
 //! program's own check.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use hotbay_cases::Case;
 use hotbay_plugin_api::{ErrorKind, catch_panic};
 
 use super::{Generation, usable_devices};
-use crate::backend::{ListedDevice, OpKind, Staged, Types};
-use crate::compute::{Examinee, claimed_cases};
+use crate::backend::{ListedDevice, Op, Staged};
+use crate::compute::{Examinee, claimed_cases, unsupported_in_use};
 use crate::config::Settings;
 use crate::error::{Code, Error, Result};
 use crate::observe::EventKind;
@@ -18,7 +18,7 @@ use crate::time_limit::{TimeLimit, Watch};
 use crate::trial::{Refusal, Serving, Trial, omission};
 
 /// In the program's own process, a shape in use is shrunk to this [cost](Case::cost).
-const LARGEST_SHAPE: usize = 1 << 22;
+pub(in crate::supervisor) const LARGEST_SHAPE: usize = 1 << 22;
 
 /// How thoroughly a generation is vetted.
 #[derive(Clone)]
@@ -62,7 +62,14 @@ impl Generation {
             return Ok(());
         };
         let is_first = serving.is_none();
-        let trial = Trial { candidate: &self.candidate, staged, settings, budget, serving };
+        let trial = Trial {
+            candidate: &self.candidate,
+            staged,
+            settings,
+            budget,
+            is_last_resort: self.doubt.is_some(),
+            serving,
+        };
         self.outcome = trial.run(probe, limit).map_err(|Refusal { error, is_flaw }| {
             self.failed_on_flaw = is_flaw;
             error
@@ -128,6 +135,34 @@ impl Generation {
         }
         Ok(fit)
     }
+
+    /// Fails if a device has an op, but not for a shape that the program uses. An op that it lacks
+    /// altogether is for the swap to find, with everything else that the program relies on.
+    pub(in crate::supervisor) fn check_support(
+        &self,
+        listing: &[ListedDevice],
+        limit: &TimeLimit,
+    ) -> Result<()> {
+        let mut shapes = Vec::new();
+        for served in self.terms.serving.iter().flat_map(|serving| &serving.devices) {
+            if let Some(device) = listing.iter().find(|it| it.facts.stable_id == served.stable_id) {
+                shapes.extend(served.shapes.iter().map(|&(case, _)| (device.handle, case)));
+            }
+        }
+        if shapes.is_empty() {
+            return Ok(());
+        }
+        let instance = self.guard();
+        let checked = limit.run("asking what it supports", move |_| {
+            let is_lost = |(device, case): &&(_, Case)| {
+                let op = Op::of_case(case, Default::default());
+                let (kind, types) = op.signature();
+                !instance.supports_op(*device, op) && instance.supports(*device, kind, types)
+            };
+            shapes.iter().find(is_lost).map_or(Ok(()), |(_, case)| Err(unsupported_in_use(case)))
+        });
+        checked.map_err(|error| error.about(self.candidate.plugin.subject()))
+    }
 }
 
 /// The checks that are made in this process, on each device of a started generation.
@@ -162,43 +197,24 @@ impl Vetting {
             Ok(()) => {}
         }
         let mut serving = self.terms.serving.iter().flat_map(|serving| &serving.devices);
-        if let Some(served) =
-            serving.find(|it| it.stable_id == facts.stable_id).filter(|_| is_needed)
+        // With no trial to go by, the cases run here: better before the swap than after it.
+        if let Some(served) = serving.find(|it| it.stable_id == facts.stable_id)
+            && !(has_passed || self.terms.has_served || self.terms.budget.is_zero())
         {
-            let shapes: Vec<_> = served.shapes.iter().map(|&(case, _)| case).collect();
-            check_support(examinee, &shapes)?;
-            // With no trial to go by, the cases run here: better before the swap than after it.
-            if !(has_passed || self.terms.has_served || self.terms.budget.is_zero()) {
-                let shapes = shapes.iter().map(|case| case.shrunk_to(LARGEST_SHAPE));
-                let cases: Vec<_> = shapes.chain(claimed_cases(&facts.capabilities)).collect();
-                let omitted =
-                    examinee.run_cases(&cases, self.terms.budget, |_| watch.restart_clock())?;
-                self.warnings.extend(omission(omitted));
-                self.passed.push(facts.stable_id.clone());
-            }
+            let in_use: Vec<_> = served.shapes.iter().map(|&(case, _)| case).collect();
+            let shapes = in_use.iter().map(|case| case.shrunk_to(LARGEST_SHAPE));
+            let (cases, start) = (shapes.chain(claimed_cases(&facts.capabilities)), Instant::now());
+            let omitted = examinee.run_cases(cases, &in_use, |_| {
+                watch.proceed().is_ok() && start.elapsed() < self.terms.budget
+            })?;
+            self.warnings.extend(omission(omitted));
+            self.passed.push(facts.stable_id.clone());
         }
         if let Some(check) = &self.program_check {
             watch.proceed()?;
             examinee.with_context(|context| run_program_check(check, context))?;
         }
         Ok(true)
-    }
-}
-
-/// Fails if the device has an op, but not for a shape that the program uses. An op that it lacks
-/// altogether is for the swap to find, with everything else that the program relies on.
-fn check_support(examinee: Examinee, shapes: &[Case]) -> Result<()> {
-    let has_op = |case: &Case| {
-        let (kind, types) =
-            (OpKind::named(&case.op()), Types { input: case.types.0, output: case.types.1 });
-        kind.is_some_and(|kind| examinee.instance.supports(examinee.device.handle, kind, types))
-    };
-    match shapes.iter().find(|case| !examinee.supports(case) && has_op(case)) {
-        None => Ok(()),
-        Some(case) => {
-            let message = format!("it does not support {case}, which the program is using");
-            Err(Error::new(Code::MISSING_CAPABILITY, message, "use a build that supports it"))
-        }
     }
 }
 

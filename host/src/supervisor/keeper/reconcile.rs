@@ -74,6 +74,10 @@ impl Keeper {
         };
         // A candidate that comes after one that works is not retried, so it must not fall due.
         self.failures.keep_only(&plan.candidates[..plan.considered]);
+        if !self.is_held {
+            // Nor is one that was passed over for the quarantine.
+            self.failures.forget_due(now);
+        }
         if let (Some(error), Some(running), []) =
             (&plan.error, self.running(), &plan.candidates[..])
             && self.standing.error.as_ref() != Some(error)
@@ -160,9 +164,8 @@ impl Keeper {
             }
         }
         current.become_candidate(candidate);
-        if std::mem::replace(&mut current.doubt, plan.last_resort.clone()).is_some()
-            != current.doubt.is_some()
-        {
+        let doubt = plan.last_resort.clone().or(current.flaw.clone());
+        if std::mem::replace(&mut current.doubt, doubt).is_some() != current.doubt.is_some() {
             if let Some(error) = current.last_resort_warning() {
                 current.emit(EventKind::Warning { error });
             }
@@ -279,6 +282,7 @@ impl Keeper {
         let in_use = in_use.map(|device| device.facts().stable_id.clone()).collect();
         let listing = next.step(Step::Start, "", |next| next.start_and_check(in_use, limit))?;
         self.try_accusation(next, &listing, limit)?;
+        next.check_support(&listing, limit)?;
         let swapped;
         (swapped, *pause) =
             self.bay.swap(next.instance(), listing, limit, &self.drain_limit(limit));

@@ -15,7 +15,7 @@ use crate::error::{Code, Error, Result};
 use crate::observe::{EventKind, Swap};
 use crate::quarantine::Record;
 use crate::supervisor::evidence::{Evidence, examine};
-use crate::supervisor::generation::Generation;
+use crate::supervisor::generation::{Generation, LARGEST_SHAPE};
 use crate::supervisor::plan::{Action, Mode, Situation};
 use crate::supervisor::probation::Probation;
 use crate::time_limit::{Cancel, TimeLimit};
@@ -114,7 +114,10 @@ impl Keeper {
         let error =
             Error::new(Code::QUARANTINED, "the program rolled it back", "use another build");
         let accusation = Accusation { error, evidence: None };
-        self.failures.keep_only(&[]);
+        if self.running().is_some_and(|it| it.doubt.is_some()) {
+            // An earlier rollback was held up, and is now tried again at once.
+            self.failures.make_due(Instant::now());
+        }
         let is_file = self.running().is_some_and(|it| it.candidate.plugin.path().is_some());
         let message = format!("\"{}\" is not running a file that has an earlier build", self.id);
         let none =
@@ -135,8 +138,9 @@ impl Keeper {
     fn accuse(&mut self, accusation: Accusation, request: Option<&Cancel>) -> Result<Option<Swap>> {
         self.suspicion.accusation = Some(accusation);
         let outcome = self.reconcile(Mode::Follow, &self.limit(request));
-        // One that is still open was cancelled.
-        if self.suspicion.accusation.take().is_some() {
+        // A cancellation withdraws an accusation that is still open, but undoes no conviction.
+        if outcome.as_ref().is_err_and(|error| *error.code() == Code::CANCELLED) {
+            self.suspicion.accusation = None;
             self.follow();
         }
         outcome
@@ -160,8 +164,16 @@ impl Keeper {
                     "check the device and its driver",
                 )
             })?;
-            let examined = limit.run("checking the earlier build", move |_| {
-                examine(Examinee { id: &id, instance: instance.instance(), device: &device }, case)
+            // Calls that faulted are repeated as nearly as can be, by the shapes in use.
+            let served =
+                self.bay.all_devices().into_iter().filter(|_| !evidence.repeats && case.is_none());
+            let served = served.filter(|it| it.facts().stable_id == evidence.device);
+            let shapes: Vec<_> = served.flat_map(|it| it.shapes.in_use()).collect();
+            let examined = limit.run("checking the earlier build", move |watch| {
+                let examinee = Examinee { id: &id, instance: instance.instance(), device: &device };
+                examine(examinee, case)?;
+                let shapes = shapes.iter().map(|(case, _)| case.shrunk_to(LARGEST_SHAPE));
+                examinee.run_cases(shapes, &[], |_| watch.proceed().is_ok())
             });
             examined.map_err(|error| error.about(next.candidate.plugin.subject()))?;
             // An outage may have ended just before the earlier build was checked.

@@ -7,7 +7,9 @@ use hotbay_cpu_backend::Cpu;
 use hotbay_plugin_api::{Backend, Health};
 
 use super::Keeper;
+use crate::bay::Device;
 use crate::catalog::Candidate;
+use crate::error::Code;
 use crate::supervisor::generation::{Generation, Terms};
 use crate::supervisor::plan::Plan;
 use crate::trial::{Build, Serving, ServingDevice};
@@ -42,14 +44,18 @@ impl Keeper {
         );
         generation.outcome.passed = kept.map(|kept| kept.passed.clone()).unwrap_or_default();
         generation.doubt.clone_from(&plan.last_resort);
+        generation.flaw =
+            plan.last_resort.clone().filter(|doubt| *doubt.code() != Code::QUARANTINED);
         generation
     }
 
     fn describe(&self, current: &Generation, candidate: &Candidate, plan: &Plan) -> Serving {
-        let devices: Vec<_> = (self.bay.listed_devices().iter())
+        let listed = self.bay.listed_devices();
+        let is_healthy = |device: &Arc<Device>| device.health().status <= Health::Degraded;
+        let devices = (listed.iter())
             .map(|device| ServingDevice {
                 stable_id: device.facts().stable_id.clone(),
-                is_healthy: device.health().status <= Health::Degraded,
+                is_working: device.is_in_use() && is_healthy(device),
                 shapes: device.shapes.in_use(),
             })
             .collect();
@@ -64,9 +70,7 @@ impl Keeper {
         Serving {
             build: (is_other_code && is_at_hand)
                 .then(|| Build::of(&current.candidate, current.staged.as_deref())),
-            is_timed: is_upgrade
-                && !plan.is_serving_doubted
-                && devices.iter().all(|it| it.is_healthy),
+            is_timed: is_upgrade && !plan.is_serving_doubted && listed.iter().all(is_healthy),
             devices,
         }
     }

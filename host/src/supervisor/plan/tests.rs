@@ -244,6 +244,10 @@ fn a_doubted_build_gives_way_to_any_other_that_the_operator_allows() {
             files(&["a@3"]).running("a@3").after("a@2").after("a@1").accused(),
             "go back and load a@2, for wrong-answer",
         ),
+        (
+            files(&["a@3", "b@1"]).running("b@1").after("a@2").quarantined("a@3"),
+            "load a@2, for quarantined",
+        ),
         // An id is never left with nothing to run.
         (files(&["b@2"]).quarantined("b@2"), "load b@2 at last"),
         (files(&["b@2"]).flawed("b@2"), "load b@2 at last"),
@@ -253,7 +257,7 @@ fn a_doubted_build_gives_way_to_any_other_that_the_operator_allows() {
             files(&["b@2"]).quarantined("b@2").failed("b@2", Code::NO_DRIVER, 0),
             "keep, for no-driver",
         ),
-        (files(&["b@2"]).running("b@2").flawed("b@2").mode(Mode::Reload), "load b@2 at last"),
+        (files(&["b@2"]).running("b@2").flawed("b@2").mode(Mode::Reload), "load b@2"),
         // But a last resort replaces nothing, and gives way to anything.
         (two().flawed("b@2"), "load a@1, for wrong-answer"),
         (files(&["b@2"]).running("a@1").flawed("b@2"), "keep, for wrong-answer"),
