@@ -15,6 +15,8 @@ use crate::real::SPECIALS;
 const LONG: usize = 1101;
 /// A long size that is a whole number of any common tile.
 const LONG_AND_ROUND: usize = 1280;
+/// Sizes from here on are past the few rows or columns that libraries treat apart.
+const MEDIUM: usize = 41;
 /// Long enough to be split among threads or blocks. Only f32 gets it, to keep the suite quick.
 const VERY_LONG: usize = 300_007;
 /// Too long for an index of 16 bits.
@@ -91,12 +93,13 @@ impl Suite {
         product
     }
 
-    /// Adds a product for each variation. Its sizes are drawn up to `most`, where 1 stays 1 and
-    /// [`LONG`] stays long.
+    /// Adds a product for each variation. Its sizes are drawn up to `most`, but 1 stays 1, and
+    /// [`MEDIUM`] and [`LONG`] are least sizes.
     fn add_products(&mut self, most: [usize; 3], variations: impl IntoIterator<Item = usize>) {
         for variation in variations.into_iter().map(Variation) {
             let sizes = most.map(|most| match (most, variation.has(Flag::Round)) {
                 (0 | 1, _) => most,
+                (MEDIUM, false) => MEDIUM + 2 * self.random.within(0..=3),
                 (LONG, true) => LONG_AND_ROUND,
                 (LONG, false) => LONG + 2 * self.random.within(0..=15),
                 (_, true) => self.random.within(most.div_ceil(2)..=most).next_power_of_two(),
@@ -129,14 +132,14 @@ impl Suite {
         self.add_products([31; 3], all.clone());
         self.add_products([1; 3], [0, 5, 15]);
         self.add_products([3, 0, 3], [0, 5, 15]);
-        // The long products of a narrow integer are shared out between its two types of output.
+        // The thin products of a narrow integer are shared out between its two types of output.
         let (input, output) = self.types;
         let is_shared = !input.is_float() && input != input.widened();
         let is_own =
             |index: &usize| !is_shared || index.count_ones().is_multiple_of(2) == (input == output);
         for axis in 0..3 {
             self.add_products(turned([LONG, 3, 3], axis), all.clone().filter(is_own));
-            self.add_products(turned([1, 19, 19], axis), all.clone());
+            self.add_products(turned([1, 19, 19], axis), all.clone().filter(is_own));
             self.add_products(turned([1, LONG, 3], axis), pairs.clone().filter(is_own));
             self.add_products(turned([1, 3, LONG], axis), pairs.clone().filter(is_own));
             self.add_products(turned([1, 1, LONG], axis), [0, 7]);
@@ -144,24 +147,37 @@ impl Suite {
         for variation in all.map(Variation) {
             self.add_any_product(variation, 20_000);
         }
-        for variation in [1, 2, 4, 7].map(Variation) {
+        // The variations give gaps to all operands or to none.
+        for (index, variation) in pairs.map(Variation).enumerate() {
+            let mut gaps = [index / 3 % 2 * 2; 3];
+            gaps[index % 3] ^= 2;
+            let product = self.product([5, 7, 3], variation, 2).laid_out(gaps);
+            self.add(Shape::Matmul(product), Values::Exact, true);
+        }
+        for variation in
+            [1, 2, 4, 7].into_iter().step_by(if input.is_float() { 1 } else { 3 }).map(Variation)
+        {
             let product = self.product([2, 3, 2], variation, LONG);
             self.add(Shape::Matmul(product), Values::Exact, true);
         }
 
         // Libraries pack and share out only what is large on two or three axes. That costs most, so
         // f32 gets the largest, and integers the smallest. Variations 0 and 3 have no batch.
-        let (cube, sheet) = match self.types.0 {
-            DataType::F32 => (300, [LONG, LONG, 37]),
-            input if input.is_float() => (150, [300, 300, 37]),
+        let cube = match input {
+            DataType::F32 => 300,
+            input if input.is_float() => 150,
             _ => return self.add_products([67; 3], [0, 7]),
         };
         self.add_products([cube; 3], [0, 3, 7, 12]);
         for axis in 0..3 {
+            self.add_products(turned([300, 300, MEDIUM], axis), [axis % 2 * 3]);
+            self.add_products(turned([LONG, MEDIUM, MEDIUM], axis), [5, 6]);
+            self.add_products(turned([1, LONG, MEDIUM], axis), [3]);
+            self.add_products(turned([1, MEDIUM, LONG], axis), [0]);
+        }
+        if input == DataType::F32 {
             // A model's weights are `b`, which lies either way.
-            let variations: &[_] = if axis == 2 { &[0, 3] } else { &[axis * 3] };
-            self.add_products(turned(sheet, axis), variations.iter().copied());
-            self.add_products(turned([LONG, 37, 37], axis), [5, 6]);
+            self.add_products([MEDIUM, LONG, LONG], [0, 3]);
         }
     }
 
@@ -215,6 +231,10 @@ pub fn exact_cases(op: &OpName, types @ (input, output): Types) -> Vec<Case> {
             let sizes = sizes.into_iter().chain(long).chain(empty);
             suite.add_both_ways(sizes.map(|(rows, cols)| shape(rows, cols)), Values::Exact);
             suite.add(shape(1, suite.longest()), Values::Exact, true);
+            // These are dear, so the types take turns to have them aligned.
+            let is_aligned = input.code().is_multiple_of(2);
+            suite.add(shape(odd, MEDIUM), Values::Exact, is_aligned);
+            suite.add(shape(MEDIUM, odd), Values::Exact, !is_aligned);
         }
     }
     suite.cases

@@ -2,6 +2,7 @@
 //! [plan](super::plan), serves the program's requests, and shows the outcome on the board.
 
 mod reconcile;
+mod replace;
 mod rollback;
 mod steps;
 mod terms;

@@ -1,9 +1,7 @@
-//! Carries out the plan: reconfigures the running generation, or replaces it.
+//! Carries out the plan: reconfigures the running generation, or has it replaced.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
-
-use hotbay_plugin_api::SwapMode;
+use std::time::Instant;
 
 use super::Keeper;
 use crate::bay::Bay;
@@ -12,8 +10,7 @@ use crate::error::{Code, Error, Result};
 use crate::observe::{EventKind, Source, Swap};
 use crate::quarantine::Listing;
 use crate::state::{IllegalTransition, State, Step};
-use crate::supervisor::failures::Circumstances;
-use crate::supervisor::generation::{Generation, usable_devices};
+use crate::supervisor::generation::usable_devices;
 use crate::supervisor::plan::{Action, Mode, Plan, unwanted};
 use crate::time_limit::{Cancel, TimeLimit};
 
@@ -97,7 +94,7 @@ impl Keeper {
     }
 
     /// Why the best file will not be what runs.
-    fn objection(&self, plan: &Plan) -> Option<Error> {
+    pub(super) fn objection(&self, plan: &Plan) -> Option<Error> {
         let is_best = |(candidate, _): &&(Arc<Candidate>, Error)| {
             plan.candidates.first().is_some_and(|best| Arc::ptr_eq(best, candidate))
         };
@@ -115,7 +112,7 @@ impl Keeper {
     }
 
     /// Lists the quarantined candidates, and emits an event for each that is new among them.
-    fn note_quarantined(&mut self, plan: &Plan, quarantine: &Listing) {
+    pub(super) fn note_quarantined(&mut self, plan: &Plan, quarantine: &Listing) {
         let with_reason = |it: &Arc<Candidate>| Some((it.clone(), quarantine.reason(it)?));
         let now: Vec<_> = plan.candidates.iter().filter_map(with_reason).collect();
         for (candidate, error) in &now {
@@ -182,149 +179,8 @@ impl Keeper {
         true
     }
 
-    /// Gives `candidate` a new generation, in place of the current one if there is one.
-    fn replace(
-        &mut self,
-        candidate: &Arc<Candidate>,
-        limit: &TimeLimit,
-        plan: &Plan,
-    ) -> Result<Swap> {
-        let (mut next, mut pause) = (self.new_generation(candidate, plan), Duration::ZERO);
-        let is_accused = self.suspicion.accusation.is_some();
-        // At a start, a build is watched if there is a file to fall back on.
-        let mut lesser = plan.candidates.iter().skip(plan.considered);
-        if self.current.is_none() && lesser.any(|it| it.plugin.path().is_some()) {
-            self.probation.begin(None);
-        }
-        let outcome = match self.current {
-            Some(_) => self.swap(&mut next, limit, &mut pause),
-            None => self.bring_up(&mut next, limit).map(|()| Swap::default()),
-        };
-        if !pause.is_zero() {
-            self.shared.board.row(&self.id, |row| {
-                row.status.pause += pause;
-                row.status.pauses += 1;
-            });
-        }
-        let step_limit = self.settings().timeout_seconds.get();
-        let swap = match outcome {
-            Ok(swap) => Swap { sha256: candidate.plugin.sha256().map(str::to_owned), ..swap },
-            Err(error) => {
-                // Until a conviction, the earlier build was only giving a second opinion.
-                let is_convicted = self.current.as_ref().is_some_and(|it| it.conviction.is_some());
-                self.note_failure(&next, &error, pause, (plan, !is_accused || is_convicted));
-                self.retirement.add(next, "it was refused", step_limit);
-                return Err(error);
-            }
-        };
-        self.failures.remove(candidate);
-        let old = self.current.replace(next.shown());
-        self.note_siblings(candidate);
-        if let Some(old) = old {
-            self.note_swap(&old, &swap, plan);
-            self.retirement.add(old.hidden(), "it was replaced", step_limit);
-        }
-        Ok(swap)
-    }
-
-    /// The current generation has just taken over from `old`.
-    fn note_swap(&mut self, old: &Generation, swap: &Swap, plan: &Plan) {
-        let quarantine = self.shared.quarantine.listing();
-        self.note_quarantined(plan, &quarantine);
-        let Some(current) = &self.current else { return };
-        if plan.is_going_back {
-            self.probation.go_back_to(&current.candidate);
-        } else if !old.candidate.has_code_of(&current.candidate) {
-            self.probation.begin(old.as_earlier().filter(|_| !plan.is_serving_doubted));
-        }
-        self.suspicion = Default::default();
-        self.monitor.began_serving(current);
-        self.standing.error = self.objection(plan);
-        self.publish();
-        let cause = quarantine.reason(&old.candidate).filter(|_| plan.is_going_back);
-        self.shared.board.row(&self.id, |row| {
-            row.status.swaps += 1;
-            row.status.rollbacks += u64::from(cause.is_some());
-        });
-        current.emit(EventKind::Swapped(swap.clone()));
-        if let (Some(cause), Some(from)) = (cause, old.candidate.plugin.sha256()) {
-            let error = old.conviction.clone().unwrap_or(cause);
-            current.emit(EventKind::RolledBack {
-                sha256: swap.sha256.clone(),
-                from_sha256: from.to_owned(),
-                error,
-            });
-        }
-        if let Some(error) = current.last_resort_warning() {
-            current.emit(EventKind::Warning { error });
-        }
-    }
-
-    /// Starts and checks `next` beside the serving generation, and then has it take over.
-    fn swap(
-        &mut self,
-        next: &mut Generation,
-        limit: &TimeLimit,
-        pause: &mut Duration,
-    ) -> Result<Swap> {
-        let subject = next.candidate.plugin.subject();
-        let overlaps = |it: &Generation| it.candidate.plugin.manifest.swap == SwapMode::Overlap;
-        if !(overlaps(next) && self.current.iter().all(overlaps)) {
-            self.convict_untried();
-            let message =
-                format!("{subject}: two generations of this backend cannot run side by side");
-            let help = "restart the program to apply the change";
-            return Err(Error::new(Code::RESTART_REQUIRED, message, help));
-        }
-        next.load(&subject, self.settings(), limit)?;
-        next.initialize(limit)?;
-        let in_use = self.bay.all_devices().into_iter().filter(|device| device.is_in_use());
-        let in_use = in_use.map(|device| device.facts().stable_id.clone()).collect();
-        let listing = next.step(Step::Start, "", |next| next.start_and_check(in_use, limit))?;
-        self.try_accusation(next, &listing, limit)?;
-        next.check_support(&listing, limit)?;
-        let swapped;
-        (swapped, *pause) =
-            self.bay.swap(next.instance(), listing, limit, &self.drain_limit(limit));
-        swapped.map_err(|error| error.about(subject))
-    }
-
-    fn note_failure(
-        &mut self,
-        failed: &Generation,
-        error: &Error,
-        pause: Duration,
-        (plan, is_told): (&Plan, bool),
-    ) {
-        let Generation { candidate, is_stale, .. } = failed;
-        if *error.code() == Code::CANCELLED {
-            self.failures.remove(candidate);
-            return;
-        }
-        let wait = self.settings().retry_seconds.get();
-        let circumstances =
-            Circumstances { is_flaw: failed.failed_on_flaw, is_needed: plan.is_going_back };
-        let earlier = self.failures.add(candidate, error, circumstances, Instant::now(), wait);
-        if self.current.is_none() {
-            self.probation = Default::default();
-        }
-        if !is_told || *is_stale && earlier.is_none() {
-            return;
-        }
-        self.standing.error = Some(error.clone());
-        self.publish();
-        let error = error.clone();
-        if self.current.is_some() {
-            self.shared.board.row(&self.id, |row| row.status.failed_swaps += 1);
-            let path = candidate.plugin.path().map(Into::into);
-            failed.emit(EventKind::SwapFailed { path, error, pause });
-        } else if earlier.is_none_or(|earlier| earlier.code() != error.code()) {
-            failed.emit(EventKind::Error { error });
-        }
-    }
-
     /// Warns when a library that is already in the process has changed on disk.
-    fn note_siblings(&mut self, candidate: &Candidate) {
+    pub(super) fn note_siblings(&mut self, candidate: &Candidate) {
         for sibling in candidate.plugin.siblings() {
             let earlier = self.siblings.insert(sibling.name.clone(), sibling.clone());
             if earlier.is_some_and(|earlier| earlier.stamp != sibling.stamp) {
