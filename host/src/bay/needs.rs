@@ -43,6 +43,7 @@ impl Needs {
         set(&self.features, 1 << feature as u32);
     }
 
+    #[inline(always)]
     pub(super) fn note_op(&self, (kind, types): (OpKind, Types)) {
         set(&self.ops[kind as usize], types_bit(types));
     }

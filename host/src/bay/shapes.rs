@@ -17,6 +17,9 @@ const MOST_SHAPES: usize = 64;
 const SLOT_BITS: u32 = 10;
 /// After this many records every count is halved, so that shapes that have gone out of use fade.
 const HALF_LIFE: u64 = 4096;
+/// An element-wise op on fewer elements than this is so quick that the look in the table would show.
+/// Its shape is recorded only when its call is timed.
+const SHORT: usize = 128;
 
 pub(crate) struct Shapes {
     fingerprints: [AtomicU64; 1 << SLOT_BITS],
@@ -37,7 +40,7 @@ impl Default for Shapes {
     }
 }
 
-/// Never 0. Two ops of different kinds or types never have the same.
+/// Never 0, which is an empty slot.
 #[inline(always)]
 pub(super) fn fingerprint<B>(op: &Op<B>) -> u64 {
     let mix = |hash: u64, value: usize| (hash ^ value as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15);
@@ -65,8 +68,15 @@ impl Shapes {
     }
 
     #[inline(always)]
-    pub(super) fn has_seen(&self, fingerprint: u64) -> bool {
+    fn has_seen(&self, fingerprint: u64) -> bool {
         self.slot(fingerprint).load(Relaxed) == fingerprint
+    }
+
+    /// Whether this call's shape is yet to be recorded.
+    #[inline(always)]
+    pub(super) fn is_new<B>(&self, op: &Op<B>) -> bool {
+        let is_short = matches!(*op, Op::Binary { len, .. } | Op::Axpy { len, .. } if len < SHORT);
+        !is_short && !self.has_seen(fingerprint(op))
     }
 
     /// Counts `calls` calls of a shape. It waits for no other thread: if one is recording, this

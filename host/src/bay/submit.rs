@@ -107,9 +107,15 @@ impl Bay {
         if let Command::Launch { .. } = command {
             queue.history.note_program_code(inside.submitted);
         }
-        let (submitted, is_sampled) = queue.tally.sample(
+        let submitted = queue.tally.sample(
             #[inline(always)]
             || inside.instance.submit(inside.handle, command),
+            #[inline(always)]
+            |submitted| {
+                if let (Ok(()), Command::Op(op)) = (submitted, command) {
+                    note_shape(&queue.device, *op, TIMED_EVERY);
+                }
+            },
         );
         if let Err(error) = submitted {
             // A call that fails has written nothing.
@@ -118,9 +124,9 @@ impl Bay {
             return Err(error);
         }
         if let Command::Op(op) = command {
-            let fingerprint = fingerprint(op);
-            if is_sampled || !queue.device.shapes.has_seen(fingerprint) {
-                note_op(&queue.device, *op, fingerprint, is_sampled);
+            queue.device.needs.note_op(op.signature());
+            if queue.device.shapes.is_new(op) {
+                note_shape(&queue.device, *op, 1);
             }
         }
         Ok(())
@@ -219,13 +225,10 @@ impl Bay {
     }
 }
 
-/// Records that the program relies on this op, and uses this shape.
 #[cold]
 #[inline(never)]
-fn note_op(device: &Device, op: Op<Region<'_>>, fingerprint: u64, is_sampled: bool) {
-    device.needs.note_op(op.signature());
-    let calls = if is_sampled { TIMED_EVERY } else { 1 };
-    device.shapes.record(fingerprint, op.case(|region| region.offset), calls);
+fn note_shape(device: &Device, op: Op<Region<'_>>, calls: u64) {
+    device.shapes.record(fingerprint(&op), op.case(|region| region.offset), calls);
 }
 
 /// The checkpoint to wait for so as to come after a stream's command, unless that is settled.

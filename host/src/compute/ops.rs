@@ -31,7 +31,7 @@ impl Stream {
         self.binary(OpKind::Mul, a.into(), b.into(), out.into().0)
     }
 
-    #[inline]
+    #[inline(always)]
     fn binary<T: Element>(
         &self,
         kind: OpKind,

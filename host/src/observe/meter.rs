@@ -39,18 +39,20 @@ impl Tally {
     /// Counts `call`, and times it now and then. The caller excludes other writers.
     #[inline(always)]
     pub(crate) fn count<T>(&self, call: impl FnOnce() -> T) -> T {
-        self.sample(call).0
+        self.sample(call, |_| ())
     }
 
-    /// [`count`](Self::count), which also says whether this call was one of those that are timed.
+    /// [`count`](Self::count), which also shows `on_timed` the result of each call that it times.
     #[inline(always)]
-    pub(crate) fn sample<T>(&self, call: impl FnOnce() -> T) -> (T, bool) {
+    pub(crate) fn sample<T>(&self, call: impl FnOnce() -> T, on_timed: impl FnOnce(&T)) -> T {
         let start = add(&self.calls, 1).is_multiple_of(TIMED_EVERY).then(Instant::now);
         let result = call();
-        let Some(start) = start else { return (result, false) };
-        add(&self.timed_nanoseconds, start.elapsed().as_nanos() as u64);
-        add(&self.timed, 1);
-        (result, true)
+        if let Some(start) = start {
+            add(&self.timed_nanoseconds, start.elapsed().as_nanos() as u64);
+            add(&self.timed, 1);
+            on_timed(&result);
+        }
+        result
     }
 }
 
