@@ -26,6 +26,8 @@ fn no_snippet_goes_untested() {
         ("docs/embedding.md", &["rust", "rust"]),
         ("docs/opencl.md", &["c"]),
         ("docs/operating.md", &["text", "sh", "ini", "yaml"]),
+        // CI runs this command, with fewer seeds.
+        ("docs/rollouts.md", &["sh"]),
     ];
     let names = fs::read_dir(repository("docs")).unwrap().map(|page| page.unwrap().file_name());
     let pages = names.map(|name| format!("docs/{}", name.display()));
