@@ -3,6 +3,8 @@
 //! The files are data that users keep, so their format is a promise. Trouble with them only ever
 //! gives a warning.
 
+// Windows sets no marks.
+#[cfg_attr(windows, expect(dead_code))]
 mod crash_marks;
 mod record;
 
@@ -12,6 +14,7 @@ use std::path::{Path, PathBuf};
 
 use parking_lot::Mutex;
 
+#[cfg(unix)]
 pub(crate) use crash_marks::CrashMark;
 pub use record::Record;
 

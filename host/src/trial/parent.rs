@@ -135,7 +135,9 @@ impl ProbeCommand {
             let extra =
                 if matches!(stage, Stage::Case(_)) { request.budget } else { Duration::ZERO };
             let stage_limit = TimeLimit::new(limit.length.saturating_add(extra));
-            if let Err(late) = stage_limit.check(since, &format!("its trial, while {stage},")) {
+            if let Err(late) =
+                stage_limit.check(since, &format!("its trial in a child process, while {stage},"))
+            {
                 break Ending::Late(late);
             }
         };
