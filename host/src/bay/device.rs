@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 
 use super::needs::Needs;
 use super::shapes::Shapes;
+use crate::backend::{DeviceHandle, ListedDevice};
 use crate::error::{Error, Result};
 use crate::observe::{DeviceStatus, Meter};
 
@@ -69,6 +70,11 @@ impl Device {
 
     pub(crate) fn facts(&self) -> Arc<DeviceFacts> {
         self.facts.load_full()
+    }
+
+    /// The device as a generation lists it that knows it by `handle`.
+    pub(crate) fn listed(&self, handle: DeviceHandle) -> ListedDevice {
+        ListedDevice { handle, facts: DeviceFacts::clone(&self.facts()) }
     }
 
     /// Takes the facts of a listing that has this device.

@@ -8,8 +8,7 @@
 use std::sync::Arc;
 
 use hotbay_plugin_api::{
-    DataType, DeviceFacts, Element, KernelSource, Language, OpName, Reduction, bf16, f16,
-    with_element,
+    DataType, Element, KernelSource, Language, OpName, Reduction, bf16, f16, with_element,
 };
 
 use super::accelerator::Accelerator;
@@ -17,7 +16,7 @@ use super::buffer::Buffer;
 use super::matmul::Matmul;
 use super::private::Examinee;
 use super::stream::Stream;
-use crate::backend::{Instance, ListedDevice};
+use crate::backend::Instance;
 use crate::error::{Code, Error, Result};
 use crate::observe::Reading;
 use crate::time_limit::TimeLimit;
@@ -58,7 +57,7 @@ impl Accelerator {
     pub fn check_known_answers(&self) -> Result<usize> {
         let (permit, device) = (self.bay().permit_check()?, self.device());
         let handle = permit.serving.handle_of(device)?;
-        let listed = ListedDevice { handle, facts: DeviceFacts::clone(&self.facts()) };
+        let listed = device.listed(handle);
         let instance = permit.serving.instance();
         let checked =
             Examinee { id: self.plugin(), instance, device: &listed }.check_known_answers();

@@ -8,7 +8,6 @@ use hotbay_cases::{Case, exact_cases};
 use hotbay_plugin_api::{DeviceFacts, ErrorKind, Health, HealthReport};
 
 use super::evidence::Evidence;
-use crate::backend::ListedDevice;
 use crate::bay::{Bay, Device, ServingGuard};
 use crate::compute::Examinee;
 use crate::error::Error;
@@ -77,7 +76,7 @@ impl Round {
             // If the generation has been replaced or stopped meanwhile, there is nothing to report.
             let permit = bay.permit_own_check(self.limit).ok();
             let _permit = permit.filter(|it| it.serving.is_same_as(&serving))?;
-            let listed = ListedDevice { handle, facts: DeviceFacts::clone(&device.facts()) };
+            let listed = device.listed(handle);
             let examinee =
                 Examinee { id: device.plugin(), instance: serving.instance(), device: &listed };
             let computed =

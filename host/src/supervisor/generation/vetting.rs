@@ -1,7 +1,6 @@
 //! What a generation must pass before it serves: its trial, the checks in this process, and the
 //! program's own check.
 
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use hotbay_cases::Case;
@@ -224,7 +223,7 @@ fn run_program_check(check: &ProgramCheck, context: &crate::compute::Context) ->
             format!("the program's check refused {}: {reason}", context.accelerator().id());
         Error::new(Code::REFUSED, message, "use another build, or mend the check")
     };
-    match catch_panic(|| Ok(Arc::clone(check)(context))) {
+    match catch_panic(|| Ok(check(context))) {
         Ok(Ok(())) => Ok(()),
         Err(panic) => Err(refused(&panic)),
         // A call of the check's that failed keeps its code, so a lack of memory is retried.

@@ -6,8 +6,6 @@
 
 use std::time::Instant;
 
-use hotbay_plugin_api::DeviceFacts;
-
 use super::Keeper;
 use crate::backend::ListedDevice;
 use crate::compute::Examinee;
@@ -79,7 +77,7 @@ impl Keeper {
         })
     }
 
-    pub(super) fn forget_faults_of_calls(&self) {
+    fn forget_faults_of_calls(&self) {
         for device in self.bay.all_devices() {
             device.forget_unprovoked_faults();
         }
@@ -198,7 +196,7 @@ impl Keeper {
             let listed =
                 serving.serving.listed().into_iter().find(|(it, _)| it.facts().stable_id == device);
             Ok(listed.is_some_and(|(device, handle)| {
-                let listed = ListedDevice { handle, facts: DeviceFacts::clone(&device.facts()) };
+                let listed = device.listed(handle);
                 let instance = serving.serving.instance();
                 examine(Examinee { id: device.plugin(), instance, device: &listed }, case).is_err()
             }))
