@@ -10,6 +10,7 @@
 mod key;
 
 mod bin;
+mod dropped;
 mod gate;
 mod marks;
 mod needs;
@@ -39,6 +40,7 @@ mod release;
 mod make;
 mod submit;
 
+mod reuse;
 mod wait;
 
 mod direct;

@@ -46,6 +46,7 @@ impl Process {
 
 #[cold]
 fn forked() -> Error {
-    let help = "start a new host in the child, or fork before starting one";
+    let help = "start a new host in the child. A GPU's driver that the parent has started does not \
+                work there: spawn the child instead of forking it, or fork before starting a host";
     Error::new(Code::UNAVAILABLE, "this handle was made before a fork", help)
 }

@@ -20,20 +20,24 @@
 
 mod base;
 mod device;
+mod fence;
 mod handover;
 mod kernel;
 mod layout;
 mod lifecycle;
 mod native;
 mod ops;
+mod pool;
 mod services;
 
 pub use base::*;
 pub use device::*;
+pub use fence::*;
 pub use handover::*;
 pub use kernel::*;
 pub use layout::*;
 pub use lifecycle::*;
 pub use native::*;
 pub use ops::*;
+pub use pool::*;
 pub use services::*;

@@ -99,6 +99,8 @@ fn find<B: Backend, const OWN_IMAGE: bool>(name: &[u8]) -> Option<Found> {
     match std::str::from_utf8(name).ok()? {
         abi::LIFECYCLE_INTERFACE => Some(found(&const { lifecycle::table::<B, OWN_IMAGE>() })),
         abi::DEVICE_INTERFACE => Some(found(&const { device::table::<B>() })),
+        abi::FENCE_INTERFACE => Some(found(&const { device::fence_table::<B>() })),
+        abi::POOL_INTERFACE => Some(found(&const { device::pool_table::<B>() })),
         abi::OPS_INTERFACE => B::INTERFACES.ops.map(found),
         abi::KERNEL_INTERFACE => B::INTERFACES.kernels.map(found),
         abi::HANDOVER_INTERFACE => B::INTERFACES.handover.map(found),

@@ -53,6 +53,14 @@ fn the_host_says_that_it_is_down() {
 }
 
 #[test]
+fn the_advice_also_holds_for_a_gpu() {
+    in_own_process(|| {
+        let rig = Rig::manual_plain();
+        in_a_child(|| assert!(rig.stream.synchronize().unwrap_err().help().contains("spawn")));
+    });
+}
+
+#[test]
 fn subscriptions_have_ended() {
     in_own_process(|| {
         let rig = Rig::manual_plain();

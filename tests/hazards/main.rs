@@ -37,6 +37,7 @@ mod process_limits;
 mod racing_streams;
 mod random_cancellations;
 mod random_failures;
+mod reused_memory;
 mod seeded_defects;
 mod selection;
 mod slow_rebuilds;

@@ -14,9 +14,9 @@ fn mebibytes_held(rig: &Rig) -> u64 {
     rig.status().metrics.memory_bytes / MIB
 }
 
-/// Queues a fill of a new buffer of one mebibyte, and drops the buffer.
+/// Queues a fill of a buffer of one mebibyte that is new, not reused, and drops the buffer.
 fn fill_and_drop(stream: &Stream) {
-    stream.fill(&mut stream.alloc::<u8>(MIB as usize).unwrap(), 1).unwrap();
+    stream.fill(&mut stream.context().alloc::<u8>(MIB as usize).unwrap(), 1).unwrap();
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use hotbay_plugin_api::{DeviceFacts, KernelSource, MemoryKind, abi};
+use hotbay_plugin_api::{DeviceFacts, ErrorKind, KernelSource, MemoryKind, abi};
 
 use super::handles::{BufferHandle, DeviceHandle, EventHandle, KernelHandle, Place, StreamHandle};
 use super::instance::{Instance, fetch, invoke, non_zero, offered};
@@ -53,6 +53,15 @@ impl Instance {
         fetch!(self, self.tables.device.free_memory, device.0)
     }
 
+    /// Has the backend give back the freed memory that it keeps on a device, if it keeps any.
+    pub(crate) fn trim_pool(&self, device: DeviceHandle) -> Result<()> {
+        let Some(pool) = &self.tables.pool else { return Ok(()) };
+        match invoke!(call, self, pool.trim, device.0) {
+            Err(error) if error.kind() == ErrorKind::Unsupported => Ok(()),
+            trimmed => trimmed,
+        }
+    }
+
     pub(crate) fn alloc(
         &self,
         device: DeviceHandle,
@@ -97,6 +106,15 @@ impl Instance {
 
     pub(crate) fn record(&self, stream: StreamHandle) -> Result<EventHandle> {
         non_zero(fetch!(self, self.tables.device.event_record, stream.0)).map(EventHandle)
+    }
+
+    /// [`record`](Self::record), for an event that will not be timed.
+    pub(crate) fn record_fence(&self, stream: StreamHandle) -> Result<EventHandle> {
+        match self.tables.fence.map(|fence| fetch!(self, fence.record, stream.0)) {
+            Some(Err(error)) if error.kind() == ErrorKind::Unsupported => self.record(stream),
+            Some(recorded) => non_zero(recorded).map(EventHandle),
+            None => self.record(stream),
+        }
     }
 
     /// Returns whether the event has happened. An error also means that it has.

@@ -28,6 +28,10 @@ pub struct RawPlugin {
     pub handover: Option<abi::HandoverTable>,
     /// `hotbay.native/1`.
     pub native: Option<abi::NativeTable>,
+    /// `hotbay.fence/1`.
+    pub fence: Option<abi::FenceTable>,
+    /// `hotbay.pool/1`.
+    pub pool: Option<abi::PoolTable>,
 }
 
 // SAFETY: the ABI lets any thread use the tables and the services, which are never freed.
@@ -47,7 +51,8 @@ impl RawPlugin {
         let path = std::path::absolute(file).map_err(|error| Error::unreadable(file, &error))?;
         let image = Image::open(&Plugin::read(file)?.manifest.id, &path, &[])
             .map_err(|error| error.about(file.display()))?;
-        let Tables { lifecycle, device, ops, kernel, handover, native } = image.tables;
-        Ok(Self { host: image.services.host(), lifecycle, device, ops, kernel, handover, native })
+        let Tables { lifecycle, device, ops, kernel, handover, native, fence, pool } = image.tables;
+        let host = image.services.host();
+        Ok(Self { host, lifecycle, device, ops, kernel, handover, native, fence, pool })
     }
 }

@@ -17,6 +17,8 @@ pub(super) struct Tables {
     pub(super) kernel: Option<abi::KernelTable>,
     pub(super) handover: Option<abi::HandoverTable>,
     pub(super) native: Option<abi::NativeTable>,
+    pub(super) fence: Option<abi::FenceTable>,
+    pub(super) pool: Option<abi::PoolTable>,
 }
 
 impl Tables {
@@ -39,6 +41,8 @@ impl Tables {
                 kernel: checked(query, layouts, abi::KERNEL_INTERFACE)?,
                 handover: checked(query, layouts, abi::HANDOVER_INTERFACE)?,
                 native: checked(query, layouts, abi::NATIVE_INTERFACE)?,
+                fence: checked(query, layouts, abi::FENCE_INTERFACE)?,
+                pool: checked(query, layouts, abi::POOL_INTERFACE)?,
             })
         }
     }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use hotbay_plugin_api::{Form, KernelSource, MemoryKind, portable};
+use hotbay_plugin_api::{DeviceKind, Form, KernelSource, MemoryKind, portable};
 
 use super::device::Device;
 use super::usage::Usage;
@@ -117,8 +117,8 @@ pub(crate) struct KernelCell {
     pub(crate) device: Arc<Device>,
     /// Kept, to compile it again for the next generation.
     pub(crate) source: KernelSource,
-    /// The size of its arguments says nothing of how long a launch takes.
-    pub(super) may_run_long: bool,
+    /// How many times its arguments' size a launch is taken to weigh.
+    pub(super) weight_factor: usize,
     _code: ProgramCode,
 }
 
@@ -129,12 +129,20 @@ impl KernelCell {
         device: &Arc<Device>,
         source: KernelSource,
     ) -> Self {
+        // Its arguments do not tell how long a kernel with a loop of its own takes, so each launch
+        // gets a checkpoint before it. On a GPU that would cost as much as a small launch itself, so
+        // there only the launches over more than a few megabytes do.
+        let weight_factor = match source.form == Form::NATIVE || portable::may_loop(&source) {
+            false => 1,
+            true if device.facts().kind == DeviceKind::Gpu => 16,
+            true => usize::MAX,
+        };
         Self {
             handle: AtomicU64::new(handle.0),
             usage: Usage::new(2 * index + 1),
             index,
             device: device.clone(),
-            may_run_long: source.form == Form::NATIVE || portable::may_loop(&source),
+            weight_factor,
             source,
             _code: ProgramCode::new(),
         }

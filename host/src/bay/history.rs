@@ -7,8 +7,8 @@
 //! The history has a lock of its own, under which no plugin is called. So other threads can follow
 //! a stream's progress while a call is inside its gate.
 
-use std::collections::{BTreeMap, VecDeque};
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
+use std::collections::VecDeque;
+use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -16,11 +16,12 @@ use smallvec::{SmallVec, smallvec};
 
 use super::bin::Bin;
 use super::device::Device;
+use super::dropped::{Dropped, Hold};
 use super::key::Key;
 use super::marks::{Entry, Marks};
 use crate::backend::{CallGuard, EventHandle, Handle};
 use crate::error::{Error, Result};
-use crate::sync::{AtomicBool, AtomicU64, AtomicUsize, Mutex};
+use crate::sync::{AtomicBool, AtomicU64, Mutex};
 
 /// A stream that has caught up keeps room for this many log entries and segments, and no more.
 const KEPT_ROOM: usize = 1024;
@@ -86,13 +87,6 @@ struct Segment {
     after: Vec<(Arc<History>, u64)>,
 }
 
-/// A resident that the program dropped while queued work still used it.
-pub(super) struct Dropped {
-    pub(super) key: Key,
-    /// The number of streams that have yet to let go of it.
-    pub(super) streams: AtomicUsize,
-}
-
 pub(super) struct History {
     /// Every command up to this number is settled.
     settled: AtomicU64,
@@ -115,8 +109,7 @@ pub(super) struct History {
 struct State {
     segments: VecDeque<Segment>,
     log: VecDeque<Entry>,
-    /// By the number of the last command that uses them.
-    dropped: BTreeMap<u64, Vec<Arc<Dropped>>>,
+    dropped: Dropped,
     /// The first failure that the program has not been told of.
     failure: Option<Error>,
     /// How many failures the program has been told of.
@@ -315,20 +308,14 @@ impl History {
     }
 
     fn let_go_up_to(&self, state: &mut State, number: u64) {
-        while let Some(first) = state.dropped.first_entry().filter(|it| *it.key() <= number) {
-            for dropped in first.remove() {
-                if dropped.streams.fetch_sub(1, AcqRel) == 1 {
-                    self.bin.put(dropped.key);
-                }
-            }
-        }
-        self.has_dropped.store(!state.dropped.is_empty(), Release);
+        state.dropped.let_go_up_to(number, &self.bin);
+        self.has_dropped.store(state.dropped.last_awaited().is_some(), Release);
     }
 
     /// Keeps a dropped resident until command `number` is settled.
-    pub(super) fn keep_until(&self, number: u64, dropped: &Arc<Dropped>) {
+    pub(super) fn keep_until(&self, number: u64, key: Key, hold: Hold) {
         let mut state = self.state.lock();
-        state.dropped.entry(number).or_default().push(dropped.clone());
+        state.dropped.add(number, key, hold);
         self.let_go_up_to(&mut state, self.settled());
     }
 
@@ -336,7 +323,13 @@ impl History {
     pub(super) fn last_awaited(&self) -> Option<u64> {
         let mut state = self.state.lock();
         self.let_go_up_to(&mut state, self.settled());
-        state.dropped.last_key_value().map(|(number, _)| *number)
+        state.dropped.last_awaited()
+    }
+
+    /// Takes back a dropped buffer that this stream may reuse for `size` bytes, and returns its
+    /// place in the register.
+    pub(super) fn take_reusable(&self, size: usize) -> Option<usize> {
+        self.has_dropped.load(Acquire).then(|| self.state.lock().dropped.take_fitting(size))?
     }
 
     /// The failure that the program has not been told of, and a ticket for [`told`](Self::told).

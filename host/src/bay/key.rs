@@ -2,7 +2,7 @@
 
 /// A resident's place in the register. It is reused only after the resident is destroyed, when no
 /// stream's log mentions it any more.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) enum Key {
     Buffer(usize),
     Kernel(usize),

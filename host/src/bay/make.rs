@@ -57,6 +57,12 @@ impl Bay {
                 cell
             })
         };
+        device.counted_call(self.with_room(attempt))
+    }
+
+    /// Makes an `attempt` that needs the device's memory, and repeats it while what the program has
+    /// dropped with work queued may be all that stands in the way.
+    fn with_room<T>(self: &Arc<Self>, attempt: impl Fn() -> Result<T>) -> Result<T> {
         let is_full = |made: &Result<_>| {
             made.as_ref().is_err_and(|error| error.kind() == ErrorKind::OutOfMemory)
         };
@@ -64,7 +70,6 @@ impl Bay {
         let mut destroyed = self.destroyed.load(SeqCst);
         let mut made = attempt();
         if is_full(&made) {
-            // Buffers that were dropped with work queued may be all that stands in the way.
             let _ = TimeLimit::new(WAIT_FOR_ROOM).poll("", || {
                 let is_last_chance = self.sweep();
                 let now = self.destroyed.load(SeqCst);
@@ -74,42 +79,43 @@ impl Bay {
                 is_last_chance || !is_full(&made)
             });
         }
-        device.counted_call(made)
+        made
     }
 
     pub(crate) fn make_kernel(
-        &self,
+        self: &Arc<Self>,
         device: &Arc<Device>,
         source: &KernelSource,
     ) -> Result<Arc<KernelCell>> {
         self.process.check()?;
         let compile = |instance: &Instance, device| instance.compile(device, source);
         let gate = Some(&self.new_kernels);
-        let made = self.make(device, gate, compile, Handle::Kernel, |register, handle| {
+        let add = |register: &mut Register, handle| {
             if source.form != Form::NATIVE {
                 device.needs.note(Feature::PortableKernels);
             }
             let slot = register.kernels.vacant_entry();
             let cell = KernelCell::new(slot.key(), handle, device, source.clone());
             slot.insert(Arc::new(cell)).clone()
-        });
+        };
+        let made = self.with_room(|| self.make(device, gate, compile, Handle::Kernel, add));
         // The program's source may be what the compiler failed on.
         device.meter.count_call();
         made.inspect_err(|error| device.count_provoked_failure(error))
     }
 
-    pub(crate) fn make_stream(&self, device: &Arc<Device>) -> Result<Arc<Queue>> {
+    pub(crate) fn make_stream(self: &Arc<Self>, device: &Arc<Device>) -> Result<Arc<Queue>> {
         self.process.check()?;
-        let create = Instance::create_stream;
-        let made = self.make(device, None, create, Handle::Stream, |register, handle| {
+        let add = |register: &mut Register, handle| {
             let instance = register.running().expect("`make` has checked").instance.clone();
             let history = History::new(device.clone(), self.marks.clone(), self.bin.clone());
             let (slot, stalls) = (register.streams.vacant_entry(), self.stalls.clone());
             let queue =
                 Arc::new(Queue::new(slot.key(), (instance, handle), device, history, stalls));
             slot.insert(StreamEntry { queue, handle }).queue.clone()
-        });
-        device.counted_call(made)
+        };
+        let attempt = || self.make(device, None, Instance::create_stream, Handle::Stream, add);
+        device.counted_call(self.with_room(attempt))
     }
 
     /// Has the backend `create` something, and then `add`s it to the register, through `gate` if

@@ -21,6 +21,9 @@ pub(super) enum Entry {
     Run { starts_command: bool, access: Access, buffer: u32, offset: usize, bytes: usize },
     /// The operand before this entry is strided.
     Repeat(Repeat),
+    /// The buffer at this place was dropped and has been allocated again. What its earlier work did
+    /// is no concern of its new owner.
+    Reused(u32),
 }
 
 /// A run, with the repeats that follow it in the log.
@@ -84,10 +87,14 @@ impl Marks {
     ///
     /// Every command that one of them had to wait for must have been replayed already.
     pub(super) fn replay(&self, log: &[Entry], failure: Option<&Error>) {
-        let is_same_command =
-            |_: &Entry, next: &Entry| !matches!(next, Entry::Run { starts_command: true, .. });
+        let is_same_command = |_: &Entry, next: &Entry| {
+            !matches!(next, Entry::Run { starts_command: true, .. } | Entry::Reused(_))
+        };
         self.change(|by_buffer| {
             for command in log.chunk_by(is_same_command) {
+                if let [Entry::Reused(buffer)] = command {
+                    by_buffer.remove(buffer);
+                }
                 let mut read = Operand::all_of(command).filter(|it| it.access != Access::Write);
                 let cause = failure.cloned().or_else(|| {
                     read.find_map(|operand| {

@@ -146,7 +146,7 @@ impl Queue {
             self.poll_idle(inside, Duration::ZERO);
         }
         if inside.sealed < inside.submitted {
-            let event = inside.instance.record(inside.handle)?;
+            let event = inside.instance.record_fence(inside.handle)?;
             let checkpoint = Checkpoint::at_event(inside.submitted, inside.instance.guard(), event);
             self.history.seal(&mut inside.open, checkpoint);
             inside.begin_segment();

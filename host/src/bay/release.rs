@@ -4,25 +4,41 @@
 //! the bin when the last of them lets go. The program's own waits and allocations empty the bin,
 //! and the release poller does if the program makes no call.
 
+use std::cmp::Reverse;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
 use std::time::Duration;
 
+use hotbay_plugin_api::MemoryKind;
+
 use super::Bay;
 use super::cells::{BufferCell, KernelCell};
-use super::history::Dropped;
+use super::device::Device;
+use super::dropped::Hold;
 use super::key::Key;
 use super::queue::Queue;
 use super::register::Phase;
-use super::serving::Serving;
+use super::serving::{Serving, ServingGuard};
 use super::usage::Usage;
+use crate::error::Result;
 use crate::sync::AtomicUsize;
 use crate::time_limit::TimeLimit;
 
+/// Memory is being given back. Until this is dropped, an allocation that finds no room waits.
+pub(super) struct Freeing(Arc<Bay>);
+
+impl Drop for Freeing {
+    fn drop(&mut self) {
+        self.0.destroyed.fetch_add(1, SeqCst);
+        self.0.destroying.fetch_sub(1, SeqCst);
+    }
+}
+
 impl Bay {
     pub(crate) fn release_buffer(self: &Arc<Self>, cell: &BufferCell) {
+        let reusable = (cell.kind == MemoryKind::Device).then_some(cell.size);
         if self.process.is_current()
-            && self.release_used(Key::Buffer(cell.index as usize), &cell.usage)
+            && self.release_used(Key::Buffer(cell.index as usize), &cell.usage, reusable)
         {
             cell.device.meter.count_deferred_free();
         }
@@ -30,7 +46,7 @@ impl Bay {
 
     pub(crate) fn release_kernel(self: &Arc<Self>, cell: &KernelCell) {
         if self.process.is_current() {
-            self.release_used(Key::Kernel(cell.index), &cell.usage);
+            self.release_used(Key::Kernel(cell.index), &cell.usage, None);
         }
     }
 
@@ -44,19 +60,26 @@ impl Bay {
         }
     }
 
-    /// Returns whether queued work still uses the resident.
-    fn release_used(self: &Arc<Self>, key: Key, usage: &Usage) -> bool {
+    /// Returns whether queued work still uses the resident. `reusable` is its size, if it is memory
+    /// that [`reuse_buffer`](Self::reuse_buffer) may hand out again.
+    fn release_used(self: &Arc<Self>, key: Key, usage: &Usage, reusable: Option<usize>) -> bool {
         let mut users = usage.conflicts(true);
         users.retain(|(queue, number)| {
             queue.is_idle_within(Duration::ZERO);
             queue.history.settled() < *number
         });
+        // A stream that wrote and has read since is listed twice. Only its later use counts.
+        users.sort_by_key(|(queue, number)| (queue.index, Reverse(*number)));
+        users.dedup_by_key(|(queue, _)| queue.index);
         if users.is_empty() {
             self.bin.put(key);
         } else {
-            let dropped = Arc::new(Dropped { key, streams: AtomicUsize::new(users.len()) });
+            let hold = match reusable {
+                Some(size) if users.len() == 1 => Hold::Reusable(size),
+                _ => Hold::Shared(Arc::new(AtomicUsize::new(users.len()))),
+            };
             for (queue, number) in &users {
-                queue.history.keep_until(*number, &dropped);
+                queue.history.keep_until(*number, key, hold.clone());
                 self.poll_queue(queue);
             }
         }
@@ -128,7 +151,7 @@ impl Bay {
     }
 
     /// Returns false if nothing can be destroyed now.
-    fn destroy_one(&self) -> bool {
+    fn destroy_one(self: &Arc<Self>) -> bool {
         let mut register = self.register.bypass();
         if self.register.door.is_closed() {
             return false;
@@ -140,7 +163,7 @@ impl Bay {
         if let Key::Buffer(index) = key {
             self.marks.clear(index as u32);
         }
-        self.destroying.fetch_add(1, SeqCst);
+        let freeing = self.begin_freeing();
         let (serving, phase) = (register.serving.clone(), register.phase);
         let guard = match (serving, handle) {
             (Some(serving), Some(handle)) if phase == Phase::Changing => {
@@ -157,8 +180,7 @@ impl Bay {
         {
             tracing::warn!(device = device.id(), "something dropped was not destroyed: {error}");
         }
-        self.destroyed.fetch_add(1, SeqCst);
-        self.destroying.fetch_sub(1, SeqCst);
+        drop(freeing);
         if let Some((serving, limit)) = ownerless {
             unload(serving, limit);
         }
@@ -188,6 +210,34 @@ impl Bay {
             instance.destroy_all(handles);
         }
         is_done
+    }
+
+    /// Has the running generation give back the freed memory that it keeps for reuse, on one device
+    /// or on all. What the program has dropped is freed first, as far as its work has ended.
+    pub(crate) fn trim_pools(self: &Arc<Self>, only: Option<&Device>) -> Result<()> {
+        let serving = self.serving()?;
+        self.sweep();
+        match only {
+            Some(device) => serving.trim_pool(serving.handle_of(device)?),
+            None => serving.trim_pools(),
+        }
+    }
+
+    pub(super) fn begin_freeing(self: &Arc<Self>) -> Freeing {
+        self.destroying.fetch_add(1, SeqCst);
+        Freeing(self.clone())
+    }
+
+    /// Has the release poller trim the pools of a generation that has just been replaced, since its
+    /// successor cannot use that memory.
+    pub(super) fn trim_replaced(&self, old: ServingGuard, freeing: Freeing) {
+        let mut freeing = Some(freeing);
+        // With no thread to be had, or after a failure, the memory goes when the generation stops.
+        let _ = self.releases.add(move || {
+            let _ = old.trim_pools();
+            freeing.take();
+            true
+        });
     }
 
     /// Has the release poller [`sweep`](Self::sweep) once, so that the caller calls no plugin.

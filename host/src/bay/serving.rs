@@ -61,6 +61,12 @@ impl ServingGuard {
         self.serving.listed()
     }
 
+    /// Trims the pool of each listed device, even if one fails.
+    pub(super) fn trim_pools(&self) -> Result<()> {
+        let trimmed: Vec<_> = self.listed().iter().map(|&(_, it)| self.trim_pool(it)).collect();
+        trimmed.into_iter().collect()
+    }
+
     pub(crate) fn is_same_as(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.serving, &other.serving)
     }

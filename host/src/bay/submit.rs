@@ -46,8 +46,8 @@ impl<'a> Work<'a> for Command<'a> {
     #[inline(always)]
     fn weight(&self) -> usize {
         match self.kernel() {
-            Some(kernel) if kernel.may_run_long => UNBOUNDED,
-            _ => Command::weight(self),
+            Some(kernel) => Command::weight(self).max(1).saturating_mul(kernel.weight_factor),
+            None => Command::weight(self),
         }
     }
 
@@ -57,7 +57,7 @@ impl<'a> Work<'a> for Command<'a> {
     }
 }
 
-/// Work that no [`Command`] describes: an upload, a lease, an event, or a wait for one.
+/// Work that no [`Command`] describes: an upload, a lease, a reuse, an event, or a wait for one.
 pub(super) struct OtherWork<'a, 'b> {
     pub(super) touches: &'b [Touch<Region<'a>>],
     pub(super) weight: usize,

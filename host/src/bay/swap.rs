@@ -17,6 +17,7 @@ use std::time::Duration;
 
 use super::Bay;
 use super::gate::Position;
+use super::serving::ServingGuard;
 use crate::backend::{Handle, Instance, ListedDevice};
 use crate::error::Result;
 use crate::observe::Swap;
@@ -89,7 +90,7 @@ impl Bay {
     }
 
     fn move_all(
-        &self,
+        self: &Arc<Self>,
         attempt: &Attempt,
         mut rebuilt: Rebuilt,
         drain: Duration,
@@ -123,7 +124,9 @@ impl Bay {
         register.serving = Some(next.clone());
         register.abandoned_calls.clear();
         drop(register);
+        let trimming = self.begin_freeing();
         attempt.closing.reopen();
+        self.trim_replaced(ServingGuard::new(&attempt.old), trimming);
 
         self.devices.take_listing(&next, std::mem::take(&mut rebuilt.listing));
         let old_buffers = old_buffers.into_iter().map(Handle::Buffer);

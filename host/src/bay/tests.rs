@@ -31,6 +31,7 @@ const LEN: usize = 4;
 struct Reached {
     cross_stream_waits: AtomicUsize,
     deferred_frees: AtomicUsize,
+    reuses: AtomicUsize,
     failures: AtomicUsize,
     busy_swaps: AtomicUsize,
     failed_swaps: AtomicUsize,
@@ -136,7 +137,21 @@ impl Rig {
                     .map(|()| expected.fill(Some(77)))
                     .unwrap(),
                 7 => check(on.download(&slice), expected, has_failed),
-                8 => buffers[0] = buffer(),
+                8 if value % 2 == 0 => buffers[0] = buffer(),
+                8 => {
+                    // The dropped buffer's memory comes back at once if only this stream uses it.
+                    let mut scratch = self.context.alloc::<u32>(LEN).unwrap();
+                    on.fill(&mut scratch, if may_fail { POISON } else { value }).unwrap();
+                    has_failed |= may_fail;
+                    let dropped = scratch.cell().clone();
+                    drop(scratch);
+                    let again = on.alloc::<u32>(LEN).unwrap();
+                    let is_reused = Arc::ptr_eq(again.cell(), &dropped);
+                    self.reached.reuses.fetch_add(is_reused.into(), Relaxed);
+                    buffers[0].0 = again;
+                    streams[below(3)].fill(&mut buffers[0].0, 0).unwrap();
+                    buffers[0].1 = [Some(0); LEN];
+                }
                 9 => *on = stream(),
                 10 => drop(on.record().unwrap()),
                 _ => drop(on.synchronize_async()),
@@ -180,6 +195,7 @@ fn conflicting_work_runs_in_order_and_is_freed_after_it_across_swaps() {
         });
     });
     assert_reached(&[&reached.cross_stream_waits, &reached.deferred_frees, &reached.busy_swaps]);
+    assert_reached(&[&reached.reuses]);
 }
 
 #[test]

@@ -86,6 +86,14 @@ impl Accelerator {
         serving.free_memory(serving.handle_of(self.device())?)
     }
 
+    /// Has the backend give back the freed memory that it keeps for reuse, so that another library
+    /// or process can have it. On a GPU that waits for all queued work.
+    ///
+    /// hotbay's own allocations, trials and swaps never need this call.
+    pub fn trim_pool(&self) -> Result<()> {
+        self.bay().trim_pools(Some(self.device()))
+    }
+
     /// Whether it has a built-in op for inputs and an output of these types.
     pub fn supports(&self, op: &OpName, input: DataType, output: DataType) -> bool {
         let (Some(kind), Ok(serving)) = (OpKind::named(op), self.bay().serving()) else {

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use hotbay_plugin_api::{Element, MemoryKind};
 
 use super::context::Context;
-use crate::bay::{BufferCell, Region};
+use crate::bay::{BufferCell, Queue, Region};
 use crate::error::{Code, Error, Result};
 
 /// A buffer of any type.
@@ -34,7 +34,8 @@ pub struct Buffer<T> {
 }
 
 impl Context {
-    /// Allocates `len` elements of device memory, with arbitrary values.
+    /// Allocates `len` elements of device memory, with arbitrary values. No stream's earlier work
+    /// uses the memory, unlike that of [`Stream::alloc`](crate::Stream::alloc).
     pub fn alloc<T: Element>(&self, len: usize) -> Result<Buffer<T>> {
         Buffer::new(self, len, MemoryKind::Device, false)
     }
@@ -53,16 +54,37 @@ impl Context {
 
 impl<T: Element> Buffer<T> {
     fn new(context: &Context, len: usize, kind: MemoryKind, zeroed: bool) -> Result<Self> {
-        let (bay, device) = (context.bay(), context.device());
+        let size = Self::size(context, len)?;
+        Ok(Self::of(context.bay().make_buffer(context.device(), size, kind, zeroed)?, context, len))
+    }
+
+    /// A buffer that was dropped with work queued on `queue` alone, if one fits.
+    pub(super) fn reuse(context: &Context, queue: &Arc<Queue>, len: usize) -> Result<Option<Self>> {
+        let cell = context.bay().reuse_buffer(queue, Self::size(context, len)?)?;
+        Ok(cell.map(|cell| Self::of(cell, context, len)))
+    }
+
+    fn of(cell: Arc<BufferCell>, context: &Context, len: usize) -> Self {
+        Self {
+            allocation: Allocation { cell, context: context.clone() },
+            len,
+            element: PhantomData,
+        }
+    }
+
+    #[cfg(test)]
+    pub(crate) fn cell(&self) -> &Arc<BufferCell> {
+        &self.allocation.cell
+    }
+
+    /// The bytes to allocate for `len` elements. The ABI has no empty allocation.
+    fn size(context: &Context, len: usize) -> Result<usize> {
         let size = len.checked_mul(size_of::<T>()).filter(|&size| isize::try_from(size).is_ok());
-        let size = size.ok_or_else(|| {
+        size.map(|size| size.max(8)).ok_or_else(|| {
             let message = "the buffer's size exceeds the address space";
-            bay.refuse(device, Error::new(Code::OUT_OF_MEMORY, message, "allocate less"))
-        })?;
-        // The ABI has no empty allocation.
-        let cell = bay.make_buffer(device, size.max(8), kind, zeroed)?;
-        let allocation = Allocation { cell, context: context.clone() };
-        Ok(Self { allocation, len, element: PhantomData })
+            let error = Error::new(Code::OUT_OF_MEMORY, message, "allocate less");
+            context.bay().refuse(context.device(), error)
+        })
     }
 
     /// The number of elements.

@@ -162,7 +162,7 @@ impl Checker {
         let values = pattern(LEN, 1, 13);
         let source = self.upload::<u32>(&values)?;
         self.expect("an upload", &source, values.clone())?;
-        let mut target = self.stream.alloc_zeroed::<u32>(LEN)?;
+        let mut target = self.stream.context().alloc_zeroed::<u32>(LEN)?;
         self.stream.copy(source.slice(5..25)?, target.slice_mut(1..21)?)?;
         self.stream.fill(target.slice_mut(30..33)?, 99)?;
         let mut expected = vec![0; LEN];

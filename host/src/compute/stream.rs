@@ -4,9 +4,9 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use hotbay_plugin_api::Element;
+use hotbay_plugin_api::{DeviceKind, Element, Scalar};
 
-use super::buffer::Buffer;
+use super::buffer::{Buffer, Slice};
 use super::context::Context;
 use super::event::StreamEvent;
 use crate::bay::{Bay, Command, Queue};
@@ -88,16 +88,41 @@ impl Stream {
         self.refuse(Error::invalid(message, "pass equal lengths, using a slice if need be"))
     }
 
-    /// [`Context::alloc`].
+    /// Allocates `len` elements of device memory, with arbitrary values.
+    ///
+    /// It may be the memory of a dropped buffer that only this stream's queued work still uses, so
+    /// a loop that runs ahead of the device needs no more memory than one turn does. Any stream may
+    /// use the buffer, but another may first have to wait for the work queued here so far.
+    /// [`Context::alloc`] avoids that.
     pub fn alloc<T: Element>(&self, len: usize) -> Result<Buffer<T>> {
-        self.bay().sweep_stream(self.queue());
-        self.context().alloc(len)
+        match self.reuse(len)? {
+            Some(buffer) => Ok(buffer),
+            None => self.context().alloc(len),
+        }
     }
 
-    /// [`Context::alloc_zeroed`].
+    /// [`alloc`](Self::alloc), with zeros. It may queue the zeroing on this stream.
     pub fn alloc_zeroed<T: Element>(&self, len: usize) -> Result<Buffer<T>> {
-        self.bay().sweep_stream(self.queue());
-        self.context().alloc_zeroed(len)
+        let buffer = match self.reuse(len)? {
+            Some(buffer) => buffer,
+            // A backend's own zeroing is done when it returns, so on a GPU it would wait.
+            None if self.context().accelerator().kind() == DeviceKind::Gpu => {
+                self.context().alloc(len)?
+            }
+            None => return self.context().alloc_zeroed(len),
+        };
+        let to = Slice::from(&buffer).region;
+        self.submit(&Command::Fill { to, value: Scalar::new(0_u8), count: len * size_of::<T>() })?;
+        Ok(buffer)
+    }
+
+    /// If nothing can be reused, it frees what it can, which the backend may then reuse.
+    fn reuse<T: Element>(&self, len: usize) -> Result<Option<Buffer<T>>> {
+        let reused = Buffer::reuse(self.context(), self.queue(), len)?;
+        if reused.is_none() {
+            self.bay().sweep_stream(self.queue());
+        }
+        Ok(reused)
     }
 
     /// Waits for all queued work, and returns its first failure since the last wait.

@@ -1,4 +1,5 @@
-//! `hotbay.device/1` and `hotbay.native/1`, from the traits of those names.
+//! The tables `hotbay.device/1`, `hotbay.fence/1` and `hotbay.pool/1`, which every backend gets, and
+//! `hotbay.native/1`.
 
 use super::boundary::{
     destroy, device_handle, exclusive, into_handle, null, ordinal, shared, span, store, take,
@@ -132,6 +133,26 @@ entries! {
 
     fn event_elapsed(backend, from: abi::Event, to: abi::Event, out: *mut i64) {
         store(out, || backend.elapsed(shared(from)?, shared(to)?))
+    }
+}
+
+pub(super) const fn fence_table<B: Backend>() -> abi::FenceTable {
+    abi::FenceTable { record: record_fence::<B> }
+}
+
+pub(super) const fn pool_table<B: Backend>() -> abi::PoolTable {
+    abi::PoolTable { trim: trim_pool::<B> }
+}
+
+entries! {
+    Backend;
+
+    fn record_fence(backend, stream: abi::Stream, out: *mut abi::Event) {
+        store(out, || backend.record_fence(exclusive(stream)?).map(into_handle))
+    }
+
+    fn trim_pool(backend, device: abi::Device) {
+        backend.trim_pool(ordinal(device)?)
     }
 }
 

@@ -44,6 +44,12 @@ pub trait Streams: Sized + Send + Sync + 'static {
     /// Makes an event that happens when the work queued so far has ended.
     fn record(&self, stream: &mut Self::Stream) -> Result<Self::Event>;
 
+    /// [`record`](Self::record), for an event that is never timed. The host follows a busy stream
+    /// by such events, so implement it if the driver makes them more cheaply.
+    fn record_fence(&self, stream: &mut Self::Stream) -> Result<Self::Event> {
+        self.record(stream)
+    }
+
     /// Holds back the stream's later work until `event`, of the same device, has happened.
     fn order_after(&self, stream: &mut Self::Stream, event: &Self::Event) -> Result<()>;
 
@@ -124,6 +130,12 @@ pub trait Memory: Streams {
     /// another generation owns. A [`HostMemory`](crate::HostMemory) is safe to wipe or pool even then.
     fn free(&self, buffer: Self::Buffer) -> Result<()> {
         drop(buffer);
+        Ok(())
+    }
+
+    /// Gives back all the freed memory that is kept for reuse on a device, without making a context
+    /// there. The host calls it when a trial or the next generation needs room.
+    fn trim_pool(&self, _device: u32) -> Result<()> {
         Ok(())
     }
 

@@ -182,6 +182,11 @@ impl Memory for Cpu {
         Ok(())
     }
 
+    fn trim_pool(&self, _: u32) -> Result<()> {
+        self.pool.release_spares();
+        Ok(())
+    }
+
     fn host_address(&self, buffer: &HostMemory) -> Result<HostAddress> {
         // SAFETY: the block is ordinary memory, and is touched only by the work given to a stream.
         Ok(unsafe { HostAddress::new(buffer.start()) })

@@ -6,7 +6,7 @@ use hotbay_cases::noise;
 
 use super::report::{Checked, Reporter, during, ensure, skip};
 use super::rig::{ALIGNED, Rig, each_device, same_bytes};
-use super::session::{Plugin, fetch};
+use super::session::{Plugin, call, fetch};
 
 /// Round the sizes at which a backend is likely to change its method.
 const SIZES: [usize; 9] = [1, 2, 3, 15, 64, 257, 4096, 65_537, (1 << 20) + 3];
@@ -25,6 +25,7 @@ pub fn run(plugin: &Plugin, report: &Reporter) -> Checked {
         check("distinct", distinct);
         check("pinned", |rig, size| seen_from_host(rig, size, MemoryKind::Pinned));
         check("unified", |rig, size| seen_from_host(rig, size, MemoryKind::Unified));
+        bench.check("trim", trim);
     })
 }
 
@@ -80,6 +81,18 @@ fn distinct(rig: &Rig, size: usize) -> Checked {
     };
     let buffers = (1..=8).map(filled).collect::<Checked<Vec<_>>>()?;
     buffers.iter().try_for_each(|(buffer, mark)| buffer.expect(&vec![*mark; size]))
+}
+
+/// Trimming the pool leaves live buffers and queued work alone, and allocation goes on afterwards.
+fn trim(rig: &Rig) -> Checked {
+    const SIZE: usize = 1 << 20;
+    let Some(table) = rig.session.tables().pool else { return skip("it keeps no freed memory") };
+    drop(rig.alloc(SIZE, abi::MEMORY_DEVICE, 0)?);
+    let live = rig.alloc(SIZE, abi::MEMORY_DEVICE, 0)?;
+    drop(rig.alloc(SIZE, abi::MEMORY_DEVICE, 0)?);
+    rig.fill(live.at(0), &[7], SIZE)?;
+    call!(rig.session, table, trim, rig.device.handle).ok_or(abi::STATUS_UNSUPPORTED)?;
+    during("after a trim", distinct(rig, SIZE).and_then(|()| live.expect(&vec![7; SIZE])))
 }
 
 fn seen_from_host(rig: &Rig, size: usize, kind: MemoryKind) -> Checked {

@@ -4,7 +4,7 @@ use hotbay::Capabilities;
 use hotbay::plugin_api::abi;
 use hotbay_cases::{FENCE, POISON, noise};
 
-use super::report::{Checked, Reporter, ensure};
+use super::report::{Checked, Reporter, ensure, skip};
 use super::session::{Device, Plugin, Session, call, fetch};
 
 /// Guard bytes on each side of an array, before its misalignment.
@@ -134,6 +134,19 @@ impl<'a> Rig<'a> {
     pub fn record(&self) -> Checked<Event<'a>> {
         let handle = fetch!(self.session, self.table(), event_record, self.stream)?;
         Ok(Event { session: self.session, handle })
+    }
+
+    /// An event from `hotbay.fence/1`. The check is skipped if the plugin makes none.
+    pub fn record_fence(&self) -> Checked<Event<'a>> {
+        let mut handle = 0;
+        if let Some(table) = self.session.tables().fence
+            && call!(self.session, table, record, self.stream, &raw mut handle)
+                .ok_or(abi::STATUS_UNSUPPORTED)?
+        {
+            ensure!(handle != 0, "`record` stored 0");
+            return Ok(Event { session: self.session, handle });
+        }
+        skip("it makes no fences")
     }
 
     pub fn wait_for(&self, event: &Event) -> Checked {

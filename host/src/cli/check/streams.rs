@@ -3,7 +3,7 @@
 use hotbay::plugin_api::abi;
 
 use super::report::{Checked, Reporter, during, ensure, skip};
-use super::rig::{Array, Rig, each_device, same_bytes};
+use super::rig::{Array, Event, Rig, each_device, same_bytes};
 use super::session::{Plugin, call};
 
 /// Large enough that work is still queued when the next call is made.
@@ -14,9 +14,14 @@ pub fn run(plugin: &Plugin, report: &Reporter) -> Checked {
     each_device(plugin, report, |bench| {
         bench.check("order", order);
         bench.check("poll", poll);
-        bench.check("event", event);
-        bench.check("wait-for-event", wait_for_event);
-        bench.check("event-lifetime", event_lifetime);
+        bench.check("event", |rig| event(rig, |on| on.record()));
+        bench.check("wait-for-event", |rig| wait_for_event(rig, |on| on.record()));
+        bench.check("event-lifetime", |rig| event_lifetime(rig, |on| on.record()));
+        // In the second round, a backend that pools its fences hands out used ones.
+        bench.check("fences", |rig| {
+            let round = [event, wait_for_event, event_lifetime];
+            round.repeat(2).iter().try_for_each(|check| check(rig, |on| on.record_fence()))
+        });
         bench.check("elapsed", elapsed);
     })
 }
@@ -62,9 +67,12 @@ fn poll(rig: &Rig) -> Checked {
     during("once the stream looked idle", Chain::judge(&other.download(chain.result.at(0), SIZE)?))
 }
 
-fn event(rig: &Rig) -> Checked {
+/// Makes an event, or a fence.
+type Record = for<'a> fn(&Rig<'a>) -> Checked<Event<'a>>;
+
+fn event(rig: &Rig, record: Record) -> Checked {
     let (other, chain) = (rig.beside()?, Chain::queue(rig)?);
-    let event = rig.record()?;
+    let event = record(rig)?;
     while !event.has_happened(0)? {
         std::thread::yield_now();
     }
@@ -74,18 +82,18 @@ fn event(rig: &Rig) -> Checked {
     Ok(())
 }
 
-fn wait_for_event(rig: &Rig) -> Checked {
+fn wait_for_event(rig: &Rig, record: Record) -> Checked {
     let other = rig.beside()?;
     let copy = other.output(&vec![0; SIZE], 1)?;
     let chain = Chain::queue(rig)?;
     // The event is destroyed at once, which must not release the waiting stream.
-    other.wait_for(&rig.record()?)?;
+    other.wait_for(&record(rig)?)?;
     other.copy(chain.result.at(0), copy.at(0), SIZE)?;
     during("a copy that waited for another stream", Chain::judge(&copy.read()?))
 }
 
-fn event_lifetime(rig: &Rig) -> Checked {
-    let event = rig.beside()?.record()?;
+fn event_lifetime(rig: &Rig, record: Record) -> Checked {
+    let event = record(&rig.beside()?)?;
     during("after its stream was destroyed", event.wait().and_then(|()| rig.wait_for(&event)))?;
     rig.exercise(1)
 }

@@ -15,6 +15,9 @@ use crate::supervisor::generation::Generation;
 use crate::supervisor::plan::Plan;
 use crate::time_limit::TimeLimit;
 
+/// How long a swap waits for the serving generation to trim its pools.
+const WAIT_FOR_TRIM: Duration = Duration::from_secs(2);
+
 impl Keeper {
     /// Gives `candidate` a new generation, in place of the current one if there is one.
     pub(super) fn replace(
@@ -110,7 +113,10 @@ impl Keeper {
             let help = "restart the program to apply the change";
             return Err(Error::new(Code::RESTART_REQUIRED, message, help));
         }
+        // The trial needs room, and then the new generation does. The pools refill in between.
+        self.make_room(limit);
         next.load(&subject, self.settings(), limit)?;
+        self.make_room(limit);
         next.initialize(limit)?;
         let in_use = self.bay.all_devices().into_iter().filter(|device| device.is_in_use());
         let in_use = in_use.map(|device| device.facts().stable_id.clone()).collect();
@@ -121,6 +127,13 @@ impl Keeper {
         (swapped, *pause) =
             self.bay.swap(next.instance(), listing, limit, &self.drain_limit(limit));
         swapped.map_err(|error| error.about(subject))
+    }
+
+    /// Has the serving generation give back the freed memory that it keeps. A generation that is
+    /// broken, or whose device is busy for long, must not hold up the swap that may cure it.
+    fn make_room(&self, limit: &TimeLimit) {
+        let (bay, length) = (self.bay.clone(), limit.length.min(WAIT_FOR_TRIM));
+        let _ = TimeLimit { length, ..limit.clone() }.run("freeing", move |_| bay.trim_pools(None));
     }
 
     /// Records a failure. It is told of in the status and in an event only if `is_told`.
