@@ -45,6 +45,9 @@ pub struct Dialect {
     pub renumber_body: bool,
     /// Its keywords that are ordinary names in C. A body may use them as such.
     pub reserved: &'static [&'static str],
+    /// For each input and output, `hb_element` takes the address of the one element, and not of the
+    /// buffer. The backend's loop can then move several elements at once, through its own variables.
+    pub takes_element_addresses: bool,
 }
 
 impl Dialect {
@@ -56,6 +59,7 @@ impl Dialect {
         long: "long long",
         renumber_body: true,
         reserved: &[],
+        takes_element_addresses: false,
     };
     /// CUDA C.
     pub const CUDA: Self = Self { function: "static __device__ __forceinline__", ..Self::C };
@@ -154,7 +158,7 @@ pub fn translate(source: &KernelSource, dialect: Dialect, math: &str) -> Result<
     let outputs = || source.params.iter().filter(|param| param.role.writes());
     let (result, ending) = match (reduction, outputs().next()) {
         (_, None) => return Err(Error::invalid("the kernel has no output")),
-        (None, _) => ("void", outputs().map(|out| store(out, "i", &out.name)).collect()),
+        (None, _) => ("void", outputs().map(|out| store(out, index(dialect), &out.name)).collect()),
         (Some(reduction), Some(out)) => {
             lines.push(reduction_parts(reduction, out));
             ("hb_acc", format!("    return {};\n", out.name))
@@ -215,13 +219,19 @@ fn store(param: &Param, index: &str, value: &str) -> String {
     }
 }
 
+/// Where `hb_element` finds its element of an input or an output.
+fn index(dialect: Dialect) -> &'static str {
+    if dialect.takes_element_addresses { "0" } else { "i" }
+}
+
 /// Declares the name by which the body sees a parameter.
 fn local(param: &Param, dialect: Dialect) -> String {
     let (name, computed) = (&param.name, param.data_type.computed_as());
+    let element = || load(param, &format!("[{}]", index(dialect)));
     match param.role {
         Role::Scalar => format!("    const {computed} {name} = {};", load(param, "")),
-        Role::Input => format!("    const {computed} {name} = {};", load(param, "[i]")),
-        Role::InOut => format!("    {computed} {name} = {};", load(param, "[i]")),
+        Role::Input => format!("    const {computed} {name} = {};", element()),
+        Role::InOut => format!("    {computed} {name} = {};", element()),
         Role::Output => format!("    {computed} {name} = 0;"),
         Role::Table => {
             let at = format!("#define hb_at_{name}(hb_index) {}", load(param, "[hb_index]"));

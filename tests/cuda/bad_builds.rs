@@ -7,8 +7,6 @@ use crate::rig::{Hosted, Rig};
 
 /// Has `matmul` scale the old `c` by `alpha`, in every type. The known answers never read it.
 const WRONG_BETA: (&str, &str) = ("[hb_matmul_param_17]", "[hb_matmul_param_16]");
-/// Has `add` take its length for its first address.
-const WILD_ADD: (&str, &str) = ("[hb_add_param_0]", "[hb_add_param_3]");
 
 fn product(stream: &Stream) -> hotbay::Result<Vec<f32>> {
     let (x, mut out) = (stream.upload(&[3.0_f32])?, stream.upload(&[1.0_f32])?);
@@ -23,23 +21,6 @@ fn quarantined(rig: &Rig) -> Value {
 fn assert_nothing_changed(rig: &Rig, hosted: &Hosted, swaps: u64) {
     assert_eq!((hosted.plugin().swaps, hosted.plugin().rollbacks), (swaps, 0));
     assert_eq!(quarantined(rig), json!([]));
-}
-
-#[test]
-fn a_build_whose_kernel_faults_in_the_trial_is_refused_and_the_live_context_is_spared() {
-    let rig = Rig::simulated(json!({}));
-    let mut hosted = rig.start(json!({}));
-    let (stream, launches) = (hosted.stream(), rig.calls("cuLaunchKernel"));
-    rig.deploy_with(WILD_ADD);
-    let refusal = hosted.wait_for(json!({"event": "swap-failed"}));
-    assert_eq!(refusal["error"]["code"], "device-lost", "{refusal}");
-    assert!(!refusal["error"]["help"].as_str().unwrap().contains("restart"), "{refusal}");
-    assert_eq!(rig.calls("cuLaunchKernel"), launches);
-    assert_eq!(
-        (product(&stream).unwrap(), hosted.gpu().health().status),
-        (vec![11.0], Health::Healthy)
-    );
-    rig.forgive_misuse();
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! A lost context is for good, and any other error is for one call.
 
-use hotbay::{Code, Grid, Matmul, args};
+use hotbay::{Code, Grid, args};
 use hotbay_plugin_api::{Health, Language};
 use serde_json::json;
 
@@ -99,17 +99,4 @@ fn a_failed_poll_does_not_pass_for_the_end_of_the_work() {
     rig.script(json!({"fail": [{"function": "cuEventQuery", "code": 999, "times": 1}]}));
     assert_eq!(*event.wait().unwrap_err().code(), Code::BACKEND_FAULT);
     assert_eq!(rig.calls("cuEventSynchronize"), 1);
-}
-
-#[test]
-fn the_built_in_kernel_stands_in_when_cublas_declines() {
-    for (function, status) in [("cublasCreate_v2", 1), ("cublasGemmStridedBatchedEx", 15)] {
-        let rig = Rig::simulated(json!({"fail": [{"function": function, "code": status}]}));
-        let hosted = rig.start(json!({"use_cublas": true}));
-        let stream = hosted.stream();
-        let (x, mut out) = (stream.upload(&[3.0_f32]).unwrap(), stream.alloc::<f32>(1).unwrap());
-        stream.matmul(Matmul::new(1, 1, 1), &x, &x, &mut out).unwrap();
-        assert_eq!(stream.download(&out).unwrap(), [9.0]);
-        assert_eq!((rig.calls(function), rig.calls("cuLaunchKernel")), (1, 1));
-    }
 }

@@ -42,6 +42,7 @@ fn a_wrong_setting_is_an_error_and_no_fallback() {
         (json!({"devices": ["H100"]}), "/devices/0"),
         (json!({"unified_memory": "always"}), "`unified_memory`"),
         (json!({"use_nvrtc": true, "nvrtc_library": "absent.so"}), "`nvrtc_library`"),
+        (json!({"python_environment": "absent"}), "`python_environment`"),
         (json!({"use_cublas": true, "cublas_library": "absent.so"}), "`cublas_library`"),
     ] {
         rig.configure(config);

@@ -6,13 +6,17 @@
 
 mod any_gpu;
 mod bad_builds;
+mod failing_cublas;
 mod failing_devices;
 mod false_claims;
 mod ignored_settings;
 mod memory_pressure;
+mod misplaced_libraries;
 mod missing_libraries;
+mod needless_calls;
 mod needless_contexts;
 mod rig;
+mod slow_kernels;
 mod slow_work;
 mod unusable_drivers;
 mod wrong_signatures;

@@ -4,7 +4,7 @@ use hotbay::Code;
 use hotbay_plugin_api::{Health, MemoryKind};
 use serde_json::json;
 
-use crate::rig::Rig;
+use crate::rig::{Rig, WILD_ADD};
 
 const MIB: usize = 1 << 20;
 
@@ -58,4 +58,71 @@ fn the_limit_counts_spares_and_changes_live() {
     hosted.wait_for(json!({"event": "reconfigured"}));
     assert_eq!(rig.report()["bytes"], 3 * MIB);
     stream.alloc::<u8>(3 * MIB).unwrap();
+}
+
+#[test]
+fn the_gpus_memory_is_kept_until_it_is_asked_for() {
+    let rig = Rig::simulated(json!({"devices": [{"memory": 2048 * MIB}]}));
+    let hosted = rig.start(json!({}));
+    let (gpu, stream) = (hosted.gpu(), hosted.stream());
+    drop([(); 3].map(|()| stream.alloc::<u8>(350 * MIB).unwrap()));
+    assert_eq!((rig.report()["bytes"].clone(), rig.calls("cuMemFree_v2")), (json!(1050 * MIB), 0));
+    gpu.trim_pool().unwrap();
+    assert_eq!(rig.report()["bytes"], 0);
+}
+
+#[test]
+fn memory_that_the_host_shares_is_kept_only_up_to_a_gibibyte() {
+    let rig = Rig::simulated(json!({}));
+    let hosted = rig.start(json!({}));
+    let context = hosted.stream().context().clone();
+    drop(context.alloc::<u8>(MIB).unwrap());
+    drop([(); 3].map(|()| context.alloc_in::<u8>(MemoryKind::Pinned, 350 * MIB).unwrap()));
+    assert_eq!(rig.report()["bytes"], 701 * MIB);
+}
+
+#[test]
+fn the_pool_makes_way_for_a_module_and_for_a_launch() {
+    let machine = json!({"devices": [{"memory": 8 * MIB}], "headroom": 2 * MIB});
+    let rig = Rig::simulated(machine);
+    let hosted = rig.start(json!({}));
+    let stream = hosted.stream();
+    let (x, mut out) = (stream.upload(&[2_u8]).unwrap(), stream.alloc(1).unwrap());
+    for script in
+        [None, Some(json!({"fail": [{"function": "cuLaunchKernel", "code": 2, "times": 1}]}))]
+    {
+        drop(stream.alloc::<u8>(7 * MIB).unwrap());
+        if let Some(script) = script {
+            rig.script(script);
+        }
+        stream.add(&x, &x, &mut out).unwrap();
+        assert_eq!(
+            (stream.download(&out).unwrap(), rig.report()["bytes"].clone()),
+            (vec![4], json!(16))
+        );
+    }
+}
+
+#[test]
+fn memory_that_was_dropped_with_work_queued_makes_way_for_another_size() {
+    let rig = Rig::simulated(json!({"devices": [{"memory": 8 * MIB}], "delay_polls": 5}));
+    let hosted = rig.start(json!({}));
+    let (stream, other) = (hosted.stream(), hosted.stream());
+    stream.fill(&mut stream.alloc::<u8>(5 * MIB).unwrap(), 1).unwrap();
+    assert_eq!(rig.report()["bytes"], 5 * MIB);
+    other.alloc::<u8>(7 * MIB).unwrap();
+}
+
+#[test]
+fn the_pool_is_given_back_before_a_trial_begins() {
+    let rig = Rig::simulated(json!({})).with_host_settings(json!({"retry_seconds": 1000}));
+    let mut hosted = rig.start(json!({}));
+    let stream = hosted.stream();
+    drop(stream.alloc::<u8>(7 * MIB).unwrap());
+    assert_eq!(rig.report()["bytes"], 7 * MIB);
+    // The trial fails, so the serving generation neither stops nor is replaced.
+    rig.deploy_with(WILD_ADD);
+    hosted.wait_for(json!({"event": "swap-failed"}));
+    assert_eq!(rig.report()["bytes"], 0);
+    rig.forgive_misuse();
 }

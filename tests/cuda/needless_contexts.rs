@@ -8,7 +8,8 @@ use crate::rig::Rig;
 
 #[test]
 fn listing_health_and_metrics_make_no_context() {
-    let rig = Rig::simulated(json!({"devices": [{}, {"major": 8, "minor": 6}]}));
+    let rig =
+        Rig::simulated(json!({"devices": [{}, {"major": 8, "minor": 6}], "driver_version": 12040}));
     let hosted = rig.start(json!({}));
     let facts = hosted.device("cuda:1").facts();
     assert_eq!(facts.name, "Simulated GPU 1");
@@ -31,6 +32,19 @@ fn listing_health_and_metrics_make_no_context() {
     assert_eq!(hosted.device("cuda:1").free_memory().unwrap(), 1 << 30);
     assert_eq!(hosted.metrics()["devices_in_use"], 1.0);
     assert_eq!(rig.calls("cuDevicePrimaryCtxRetain"), 1);
+}
+
+#[test]
+fn the_process_takes_one_reference_and_never_lets_go() {
+    let rig = Rig::simulated(json!({}));
+    for _ in 0..2 {
+        let mut hosted = rig.start(json!({}));
+        hosted.gpu().check_known_answers().unwrap();
+        hosted.swap();
+        hosted.gpu().check_known_answers().unwrap();
+    }
+    assert_eq!(rig.calls("cuDevicePrimaryCtxRetain"), 1);
+    assert_eq!(rig.calls("cuDevicePrimaryCtxRelease_v2"), 0);
 }
 
 #[test]
@@ -65,7 +79,7 @@ fn the_crates_own_discovery_needs_no_host() {
     assert_eq!(rig.calls("cuDevicePrimaryCtxRetain"), 0);
 
     assert_eq!(discovery::free_memory(1).unwrap(), 5000);
-    assert_eq!((rig.report()["alive"]["contexts"].as_u64(), rig.current_context()), (Some(0), 0));
+    assert_eq!((rig.report()["references"].clone(), rig.current_context()), (json!([0, 0, 0]), 0));
     let other = Rig::simulated(json!({}));
     assert_eq!(discovery::use_driver(&other.driver_path()).unwrap_err().code(), "restart-required");
     drop(other);

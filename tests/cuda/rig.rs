@@ -14,7 +14,10 @@ use libloading::Library;
 use serde_json::{Value, json};
 
 pub use hosted::Hosted;
-pub use inputs::{REVERSE, assemble, compile, installed, reverse};
+pub use inputs::{REVERSE, WILD_ADD, assemble, compile, installed, reverse, shipped_ptx};
+
+/// The simulated driver's file. NVRTC 13 would take a `libcuda.so.1` for NVIDIA's, and call into it.
+const SIMULATED: &str = "libsimulated.so";
 
 /// So that no reader sees half of it.
 fn replace(path: &Path, bytes: impl AsRef<[u8]>) {
@@ -65,8 +68,8 @@ impl Rig {
         let dir = owner.path().to_owned();
         fs::create_dir(dir.join("plugins")).unwrap();
         if let Some((driver, script)) = simulation {
-            fs::write(dir.join("libcuda.so.1"), driver).unwrap();
-            fs::write(dir.join("libcuda.so.1.json"), script.to_string()).unwrap();
+            fs::write(dir.join(SIMULATED), driver).unwrap();
+            fs::write(dir.join(format!("{SIMULATED}.json")), script.to_string()).unwrap();
         }
         let mut rig = Self::at(dir);
         rig._owner = Some(owner);
@@ -75,7 +78,7 @@ impl Rig {
     }
 
     fn at(dir: PathBuf) -> Self {
-        let own = Some(dir.join("libcuda.so.1")).filter(|file| file.exists());
+        let own = Some(dir.join(SIMULATED)).filter(|file| file.exists());
         // SAFETY: it is the simulated driver, or NVIDIA's.
         let driver = unsafe { Library::new(own.as_deref().unwrap_or("libcuda.so.1".as_ref())) };
         let (driver, host_settings) = (ManuallyDrop::new(driver.unwrap()), json!({}));
@@ -114,7 +117,11 @@ impl Rig {
     }
 
     pub fn driver_path(&self) -> PathBuf {
-        self.path("libcuda.so.1")
+        self.path(SIMULATED)
+    }
+
+    fn beside_driver(&self, extension: &str) -> PathBuf {
+        self.path(&format!("{SIMULATED}.{extension}"))
     }
 
     /// Puts the plugin in its folder, with a hash that it has not had before.
@@ -139,7 +146,7 @@ impl Rig {
 
     /// For a test in which a spoilt kernel has run.
     pub fn forgive_misuse(&self) {
-        let _ = fs::remove_file(self.path("libcuda.so.1.log"));
+        let _ = fs::remove_file(self.beside_driver("log"));
     }
 
     /// Changes some of the host's own keys in the config file.
@@ -164,6 +171,7 @@ impl Rig {
             |variable| std::env::var_os(variable).map(|file| std::path::absolute(file).unwrap());
         let plugin = json!({
             "driver_library": simulated,
+            "python_environment": named("HOTBAY_TEST_PYTHON"),
             "use_nvrtc": false,
             "nvrtc_library": named("HOTBAY_TEST_NVRTC"),
             "use_cublas": false,
@@ -201,7 +209,9 @@ impl Rig {
         command.args(args.split(' ')).args(["--json", "--config"]).arg(self.path("config.json"));
         command.env_remove("HOTBAY_PLUGINS");
         if !self.is_real {
-            command.env_remove("CUDA_VISIBLE_DEVICES");
+            for variable in ["CUDA_VISIBLE_DEVICES", "VIRTUAL_ENV", "CONDA_PREFIX"] {
+                command.env_remove(variable);
+            }
         }
         command
     }
@@ -242,7 +252,7 @@ impl Rig {
 
     /// [`script`](Self::script), only for processes that start from now on, such as a trial's.
     pub fn script_other_processes(&self, script: Value) {
-        replace(&self.path("libcuda.so.1.json"), script.to_string());
+        replace(&self.beside_driver("json"), script.to_string());
     }
 
     /// What the simulated driver has seen in this process.
@@ -256,6 +266,16 @@ impl Rig {
         }
     }
 
+    /// The code of each kernel that NVRTC has compiled into the cache folder `cache`.
+    pub fn cached_kernels(&self, cache: &str) -> Vec<Vec<u8>> {
+        let files = self.path(cache).join("cuda").read_dir().unwrap();
+        // An entry is the kernel's name, a NUL, the code and 32 bytes of checksum.
+        let code = |entry: Vec<u8>| {
+            entry[entry.iter().position(|&byte| byte == 0).unwrap() + 1..entry.len() - 32].to_vec()
+        };
+        files.map(|file| code(fs::read(file.unwrap().path()).unwrap())).collect()
+    }
+
     pub fn calls(&self, function: &str) -> u64 {
         self.report()["calls"][function].as_u64().unwrap_or(0)
     }
@@ -263,12 +283,15 @@ impl Rig {
 
 impl Drop for Rig {
     fn drop(&mut self) {
-        let misuse = fs::read_to_string(self.path("libcuda.so.1.log")).unwrap_or_default();
+        let misuse = fs::read_to_string(self.beside_driver("log")).unwrap_or_default();
         if self.is_real || std::thread::panicking() {
             return eprint!("{misuse}");
         }
         assert_eq!(misuse, "", "the driver was misused");
-        let alive = &self.report()["alive"];
+        let report = self.report();
+        let references = report["references"].as_array().unwrap();
+        assert!(references.iter().all(|count| count.as_u64() <= Some(1)), "{references:?}");
+        let alive = &report["alive"];
         let is_clean = alive.as_object().unwrap().values().all(|count| count == 0);
         assert!(is_clean || self.may_leak, "leaked: {alive}");
     }

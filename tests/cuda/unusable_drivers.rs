@@ -95,7 +95,9 @@ fn cuda_visible_devices_is_left_to_the_driver_and_named() {
 fn only_libcuda_so_1_is_needed() {
     let rig = Rig::simulated(json!({}));
     rig.configure(json!({"driver_library": null}));
-    let folder = rig.driver_path().parent().unwrap().to_owned();
+    let folder = rig.path("system");
+    std::fs::create_dir(&folder).unwrap();
+    std::fs::copy(rig.driver_path(), folder.join("libcuda.so.1")).unwrap();
     assert_eq!(names(rig.command("devices").env("LD_LIBRARY_PATH", folder)), ["Simulated GPU 0"]);
 }
 

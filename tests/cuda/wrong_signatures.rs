@@ -6,8 +6,8 @@ mod needs_nvidia {
     use crate::rig::installed;
 
     const FORWARDERS: &str = include_str!("../../plugins/cuda-backend/src/driver/forwarders.rs");
-    const NVRTC: &str = include_str!("../../plugins/cuda-backend/src/kernel/nvrtc.rs");
-    const CUBLAS: &str = include_str!("../../plugins/cuda-backend/src/ops/cublas.rs");
+    const NVRTC: &str = include_str!("../../plugins/cuda-backend/src/toolkit/nvrtc.rs");
+    const CUBLAS: &str = include_str!("../../plugins/cuda-backend/src/toolkit/cublas.rs");
 
     fn c_type(rust: &str) -> String {
         match rust.split_once(' ') {

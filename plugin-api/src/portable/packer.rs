@@ -34,7 +34,7 @@ impl Packer {
     ///
     /// `scalar` converts a scalar argument, and a table's length as an `i64`. `pointer` converts
     /// the start of a buffer argument: to one address, or to a handle and an offset. The list takes
-    /// one allocation, with room for two more values such as the launch's extent.
+    /// one allocation, with room for three more values such as the launch's extent.
     #[inline]
     pub fn pack<'a, B, V, const N: usize>(
         &self,
@@ -42,7 +42,7 @@ impl Packer {
         scalar: impl Fn(Scalar) -> V,
         pointer: impl Fn(Span<'a, B>) -> [V; N],
     ) -> Vec<V> {
-        let mut values = Vec::with_capacity((N + 1) * args.len() + 2);
+        let mut values = Vec::with_capacity((N + 1) * args.len() + 3);
         for (arg, &passes_len) in args.zip(&self.passes_len) {
             match arg {
                 Arg::Scalar(value) => values.push(scalar(value)),

@@ -15,9 +15,9 @@ use cust::device::{Device, DeviceAttribute as Attribute};
 use cust::sys;
 use hotbay_plugin_api::{Capabilities, ComputeCapability, Error, Language, Result};
 
-use crate::context::Context;
-use crate::driver::{self, Checked};
-use crate::kernel::Nvrtc;
+use crate::driver::{self, Checked, Context};
+use crate::toolkit::nvrtc::Nvrtc;
+use crate::toolkit::search;
 
 /// The oldest hardware that runs the built-in ops.
 pub const MIN_COMPUTE_CAPABILITY: ComputeCapability = ComputeCapability::new(5, 0);
@@ -184,16 +184,15 @@ pub fn detect(ordinal: u32) -> Result<DeviceInfo> {
 /// What the backend can do on this GPU with its default settings.
 pub fn capabilities(ordinal: u32) -> Result<Capabilities> {
     let (device, driver) = (detect(ordinal)?, driver::start(None)?);
-    let target = Nvrtc::search(driver)
-        .ok()
-        .and_then(|nvrtc| nvrtc.target(device.compute_capability, driver));
-    Ok(device.capabilities(target.is_some()))
+    let files = search::candidates("nvrtc", driver.major, None);
+    let nvrtc = Nvrtc::first_that_serves(&files, device.compute_capability, driver);
+    Ok(device.capabilities(nvrtc.is_ok()))
 }
 
 /// The bytes of this GPU's memory that are free. It holds a context during the call, and making
 /// one is slow.
 pub fn free_memory(ordinal: u32) -> Result<u64> {
-    Context::retain(find(ordinal)?)?.free_memory()
+    Context::briefly(find(ordinal)?, Context::free_memory)
 }
 
 pub(crate) fn count() -> Result<u32> {

@@ -2,12 +2,15 @@
 
 use hotbay_plugin_api::driver::{self, PARTIALS_BYTES};
 use hotbay_plugin_api::{MemoryKind, Result};
+use smallvec::SmallVec;
 
-use crate::module::{Function, Shape};
+use crate::driver::{Function, Shape};
 use crate::stream::Stream;
 
 pub(crate) const SOURCE: &str = include_str!("loops.cuh");
 
+/// The most that a thread moves in one instruction.
+pub(crate) const PACK_BYTES: usize = 16;
 /// `HB_THREADS`.
 const THREADS: usize = 256;
 /// More blocks than this would fill no GPU further, so the loops go round instead.
@@ -23,18 +26,20 @@ pub(crate) fn each(len: usize) -> Shape {
     blocks(len.div_ceil(THREADS))
 }
 
-/// Queues a kernel that takes `slots` and then `HB_PASS_PARAMS`, once for each pass.
+/// Queues a kernel that takes `slots` and then `HB_PASS_PARAMS`, once for each pass. Its threads
+/// take `pack` elements at a time.
 ///
 /// # Safety
 ///
-/// As for [`Function::launch`], over `rows` by `cols` elements.
+/// As for [`Stream::launch`], over `rows` by `cols` elements.
 pub(crate) unsafe fn reduce(
     stream: &mut Stream,
     function: &Function,
     slots: &[u64],
     (rows, cols): (usize, usize),
+    pack: usize,
 ) -> Result<()> {
-    for pass in driver::passes(rows, cols, THREADS) {
+    for pass in driver::passes(rows, cols.div_ceil(pack), THREADS) {
         let mut partials = |is_used: bool| match &mut stream.workspace.partials {
             _ if !is_used => Ok(0),
             Some(block) => Ok(block.address),
@@ -42,10 +47,11 @@ pub(crate) unsafe fn reduce(
                 .map(|block| none.insert(block).address),
         };
         let (from, to) = (partials(pass.reads_partials)?, partials(pass.writes_partials)?);
-        let own =
-            [rows as u64, pass.cols as u64, pass.parts as u64, pass.lane_bits.into(), from, to];
+        let cols = if pass.reads_partials { pass.cols } else { cols };
+        let mut all = SmallVec::<[u64; 24]>::from_slice(slots);
+        all.extend([rows as u64, cols as u64, pass.parts as u64, pass.lane_bits.into(), from, to]);
         // SAFETY: the caller's promise. The partial results are this stream's own, and they fit.
-        unsafe { function.launch(stream, blocks(pass.blocks), &[slots, &own].concat()) }?;
+        unsafe { stream.launch(function, blocks(pass.blocks), &all) }?;
     }
     Ok(())
 }

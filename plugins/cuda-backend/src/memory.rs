@@ -1,75 +1,19 @@
-//! Buffers, the copies to, from and within them, and their handover.
+//! Allocation, the copies to, from and within buffers, and their handover.
 
-mod block;
-mod pool;
-
-use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use cust::sys::{self, CUdeviceptr};
+use cust::sys;
 use hotbay_plugin_api::{
-    AllocRequest, Allocation, Error, Handover, HostAddress, Memory, MemoryKind, Offer, Ownership,
-    Result, Span,
+    AllocRequest, Allocation, DataType, Error, Handover, HostAddress, Memory, MemoryKind, Offer,
+    Ownership, Result, Span,
 };
 
-pub(crate) use block::Block;
-pub(crate) use pool::Pool;
-
-use crate::device::Gpu;
-use crate::driver::Checked;
+use crate::backend::Cuda;
+use crate::buffer::{Buffer, address};
+use crate::driver::{Checked, RawBlock, deallocator};
+use crate::loops;
 use crate::stream::Stream;
-use crate::{Cuda, ops};
-use block::RawBlock;
-
-/// A block that the program holds.
-pub struct Buffer {
-    /// Goes to the pool when the buffer is dropped.
-    block: ManuallyDrop<Block>,
-    gpu: Arc<Gpu>,
-}
-
-impl Buffer {
-    fn new(block: Block, gpu: &Arc<Gpu>) -> Self {
-        Self { block: ManuallyDrop::new(block), gpu: Arc::clone(gpu) }
-    }
-
-    pub(crate) fn address(&self) -> CUdeviceptr {
-        self.block.address
-    }
-
-    fn zero(&self, size: usize) -> Result<()> {
-        let Gpu { context, queue, .. } = &*self.gpu;
-        if self.block.kind == MemoryKind::Pinned {
-            // SAFETY: the block is host memory of at least this size, which nothing else uses.
-            unsafe { self.block.on_host().cast::<u8>().write_bytes(0, size) };
-            return Ok(());
-        }
-        context.run(|| {
-            // SAFETY: the block has at least this size, and nothing else uses it.
-            unsafe { sys::cuMemsetD8Async(self.address(), 0, size, queue.raw()) }.checked()?;
-            queue.finish()
-        })
-    }
-}
-
-impl Drop for Buffer {
-    fn drop(&mut self) {
-        // SAFETY: this is the field's last use.
-        let block = unsafe { ManuallyDrop::take(&mut self.block) };
-        self.gpu.pool.forget(block.kind, block.size);
-        self.gpu.pool.give_back(block);
-    }
-}
-
-/// The device address of a place in a buffer.
-///
-/// The host has checked that whatever is done at this address stays inside the buffer, and keeps
-/// the buffer until that work has ended.
-pub(crate) fn address(span: Span<'_, Buffer>) -> CUdeviceptr {
-    span.buffer.address() + span.offset as u64
-}
 
 /// Copies between the caller's memory and a buffer, and waits.
 ///
@@ -79,9 +23,9 @@ pub(crate) fn address(span: Span<'_, Buffer>) -> CUdeviceptr {
 unsafe fn transfer(stream: &Stream, what: &str, to: u64, from: u64, size: usize) -> Result<()> {
     stream.submit(format_args!("{what} of {size} bytes"), |raw| {
         // SAFETY: the caller's promise. The driver tells the host's addresses from the device's.
-        unsafe { sys::cuMemcpyAsync(to, from, size, raw) }.checked()?;
-        stream.queue.finish()
-    })
+        stream.gpu.context.call(|| unsafe { sys::cuMemcpyAsync(to, from, size, raw) })
+    })?;
+    stream.queue.finish()
 }
 
 impl Memory for Cuda {
@@ -94,6 +38,13 @@ impl Memory for Cuda {
             buffer.zero(request.size)?;
         }
         Ok(buffer)
+    }
+
+    fn trim_pool(&self, device: u32) -> Result<()> {
+        if let Some(gpu) = self.device(device)?.if_used() {
+            gpu.trim();
+        }
+        Ok(())
     }
 
     fn host_address(&self, buffer: &Buffer) -> Result<HostAddress> {
@@ -154,7 +105,11 @@ impl Memory for Cuda {
             unit = left;
         }
         if let Ok(wide) = unit.try_into() {
-            return ops::fill(stream, to, u64::from_ne_bytes(wide), count);
+            // The driver has no fill of eight bytes.
+            let kernel = &stream.gpu.built_ins(DataType::U64)?.fill;
+            let slots = [to, u64::from_ne_bytes(wide), count as u64];
+            // SAFETY: these are the parameters in `ops.cu`; see `address`.
+            return unsafe { stream.launch(kernel, loops::each(count), &slots) };
         }
         stream.submit(format_args!("fill of {size} bytes"), |raw| {
             // SAFETY: see `address`. The place is aligned as the pattern's type is.
@@ -180,14 +135,13 @@ unsafe impl Handover for Cuda {
     fn describe(&self, buffer: &Buffer) -> Result<Allocation> {
         let RawBlock { address, size, kind, .. } = **buffer.block;
         // SAFETY: a block is one whole allocation, which that function of the driver releases.
-        let allocation = unsafe { Allocation::new(block::deallocator(kind), address, size, kind) };
+        let allocation = unsafe { Allocation::new(deallocator(kind), address, size, kind) };
         Ok(allocation.in_context(buffer.gpu.context.raw().addr() as u64))
     }
 
     fn adopt(&self, device: u32, offer: Offer<'_>) -> Result<Buffer> {
-        // Retaining the context keeps the memory alive when the old generation lets go of it.
         let gpu = self.gpu(device)?;
-        if offer.deallocator() != block::deallocator(offer.kind())
+        if offer.deallocator() != deallocator(offer.kind())
             || offer.context() != gpu.context.raw().addr() as u64
         {
             return Err(Error::unsupported("the memory is not from the device's primary context"));

@@ -10,6 +10,8 @@ const F32: i32 = 0;
 const F64: i32 = 1;
 const F16: i32 = 2;
 const BF16: i32 = 14;
+const NOT_INITIALIZED: Code = 1;
+const COMPUTE_TF32: i32 = 77;
 
 #[derive(Default)]
 pub(crate) struct Handle {
@@ -70,6 +72,7 @@ impl Matrix {
 
 entries! {
     fn cublasCreate_v2(state in device, handle: *mut u64) {
+        state.has_headroom(device).then_some(()).ok_or(NOT_INITIALIZED)?;
         *handle = state.blas.add(device, Handle::default());
     }
 
@@ -99,7 +102,7 @@ entries! {
         let listed = matches!(
             (compute, a_type, c_type),
             (68, F16, F16) | (68, BF16, BF16) | (68, F16 | BF16 | F32, F32) | (70, F64, F64)
-        );
+        ) || (compute, a_type, c_type) == (COMPUTE_TF32, F32, F32);
         require(listed && a_type == b_type, "types that cuBLAS does not multiply")?;
         let matrix = |address, data_type, operation, leading: i32, stride, [rows, cols]: [i32; 2]| {
             require(matches!(operation, 0 | 1), "an unknown operation")?;
@@ -113,14 +116,19 @@ entries! {
         let c = matrix(c, c_type, 0, ldc, stride_c, [m, n])?;
         let [alpha, beta] = [alpha, beta]
             .map(|scale| if compute == 70 { *scale } else { scale.cast::<f32>().read().into() });
+        // TF32 keeps 10 of the 23 bits after the point.
+        let factor = move |value: f64| match compute {
+            COMPUTE_TF32 => f32::from_bits((value as f32).to_bits() & !0x1fff).into(),
+            _ => value,
+        };
         state.queue(device, stream, move |memory| {
             for batch in 0..batches {
                 for (row, col) in (0..m).flat_map(|row| (0..n).map(move |col| (row, col))) {
                     let mut dot = 0.0;
                     // With alpha 0, the factors need not be valid.
                     for term in (0..k).filter(|_| alpha != 0.0) {
-                        let left = a.get(memory, [batch, row, term])?;
-                        dot += left * b.get(memory, [batch, term, col])?;
+                        let left = factor(a.get(memory, [batch, row, term])?);
+                        dot += left * factor(b.get(memory, [batch, term, col])?);
                     }
                     let at = [batch, row, col];
                     let old = if beta == 0.0 { 0.0 } else { beta * c.get(memory, at)? };

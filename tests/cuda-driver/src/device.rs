@@ -96,6 +96,7 @@ entries! {
                 state.devices.push(Device { model, slot, retained: 0, lost: None });
             }
             state.devices.first().ok_or(100)?;
+            state.process = std::process::id();
             libc::atexit(at_exit);
         }
     }

@@ -9,6 +9,8 @@
 
 #![cfg(unix)]
 
+mod capture;
+mod cubin;
 mod cublas;
 mod device;
 mod memory;

@@ -68,6 +68,11 @@ impl State {
         self.devices[device].model.memory - own.map(|block| block.size).sum::<usize>()
     }
 
+    /// Whether the driver and its libraries find memory for themselves.
+    pub(crate) fn has_headroom(&self, device: usize) -> bool {
+        self.free_bytes(device) >= self.script.headroom
+    }
+
     fn allocate(&mut self, device: usize, kind: Kind, size: usize) -> Result<u64, Code> {
         require(size > 0, "an empty allocation")?;
         // The other kinds are bounded by the host's memory.

@@ -1,25 +1,26 @@
-//! Modules, their kernels and launches. A cubin loads, but only PTX runs.
+//! Modules, their kernels and launches. Only PTX runs, also from inside a cubin.
 
 use std::ffi::{CStr, c_char};
 use std::sync::Arc;
 
 use crate::device::{MAX_BLOCK, MAX_GRID, MAX_THREADS, SHARED_BYTES, SHARED_BYTES_ON_REQUEST};
-use crate::entries;
 use crate::ptx::{self, Kernel, Launch};
-use crate::state::{Code, INVALID_VALUE, State, misuse, require};
+use crate::state::{Code, INVALID_VALUE, OUT_OF_MEMORY, State, misuse, require};
+use crate::{cubin, entries};
 
 const NOT_FOUND: Code = 500;
 const NOT_SUPPORTED: Code = 801;
 
 pub(crate) enum Module {
     Ptx(Vec<Arc<Kernel>>),
-    Cubin(Vec<u8>),
+    /// The names of its kernels, and why they cannot run.
+    MachineCode(Vec<String>, String),
 }
 
 pub(crate) struct Function {
     module: u64,
-    /// `None` in a cubin.
-    kernel: Option<Arc<Kernel>>,
+    /// Or why it cannot run.
+    kernel: Result<Arc<Kernel>, String>,
     dynamic_shared_bytes: usize,
 }
 
@@ -29,7 +30,7 @@ impl Function {
     }
 
     fn max_threads(&self) -> u32 {
-        self.kernel.as_ref().and_then(|kernel| kernel.max_threads).unwrap_or(MAX_THREADS)
+        self.kernel.as_ref().ok().and_then(|kernel| kernel.max_threads).unwrap_or(MAX_THREADS)
     }
 }
 
@@ -42,13 +43,16 @@ unsafe fn load(state: &State, device: usize, image: *const u8) -> Result<Module,
     // SAFETY: the caller's promise. An ELF header holds a NUL.
     let text = unsafe { CStr::from_ptr(image.cast()) }.to_bytes();
     if text.starts_with(b"\x7fELF") {
-        // SAFETY: the caller's promise. These fields are the sections' place and the flags.
-        let (len, arch) = unsafe { (image.add(40).cast::<usize>().read(), *image.add(48) as i32) };
-        if arch / 10 != model.major || arch > own {
+        // SAFETY: the caller's promise.
+        let cubin = unsafe { cubin::read(image) };
+        if cubin.arch / 10 != model.major || cubin.arch > own {
             return Err((209, String::new()));
         }
-        // SAFETY: the caller's promise.
-        return Ok(Module::Cubin(unsafe { std::slice::from_raw_parts(image, len) }.to_vec()));
+        let ptx = cubin.ptx.ok_or_else(|| "it holds no PTX".to_owned());
+        return Ok(match ptx.and_then(|text| ptx::parse(&text)) {
+            Ok(module) => Module::Ptx(module.kernels.into_iter().map(Arc::new).collect()),
+            Err(why) => Module::MachineCode(cubin.kernels, why),
+        });
     }
     let module = ptx::parse(&String::from_utf8_lossy(text)).map_err(|log| (218, log))?;
     // PTX 8.1 came with CUDA 12.1, and so on.
@@ -73,6 +77,7 @@ entries! {
     ) {
         let options = std::slice::from_raw_parts(options, count as usize);
         require(options == [5, 6], "only the options of the error log are simulated")?;
+        state.has_headroom(device).then_some(()).ok_or(OUT_OF_MEMORY)?;
         let loaded = load(state, device, image).map_err(|(code, log)| {
             let len = log.len().min(*values.add(1) - 1);
             let to = std::ptr::with_exposed_provenance_mut::<u8>(*values);
@@ -96,12 +101,11 @@ entries! {
         let name = CStr::from_ptr(name).to_string_lossy();
         let kernel = match state.modules.get(device, module)? {
             Module::Ptx(kernels) => {
-                Some(kernels.iter().find(|kernel| kernel.name == name).ok_or(NOT_FOUND)?.clone())
+                Ok(kernels.iter().find(|kernel| kernel.name == name).ok_or(NOT_FOUND)?.clone())
             }
-            Module::Cubin(image) => {
-                let section = format!(".text.{name}\0").into_bytes();
-                image.windows(section.len()).find(|bytes| *bytes == section).ok_or(NOT_FOUND)?;
-                None
+            Module::MachineCode(kernels, why) => {
+                kernels.iter().find(|kernel| **kernel == name).ok_or(NOT_FOUND)?;
+                Err(why.clone())
             }
         };
         let mut function = Function { module, kernel, dynamic_shared_bytes: 0 };
@@ -141,7 +145,10 @@ entries! {
         extra: usize
     ) {
         let function = state.functions.get(device, function)?;
-        let kernel = function.kernel.clone().ok_or(NOT_SUPPORTED)?;
+        let kernel = function.kernel.clone().map_err(|why| {
+            eprintln!("simulated driver: a cubin cannot run: {why}");
+            NOT_SUPPORTED
+        })?;
         let (grid, block) = ([grid_x, grid_y, grid_z], [block_x, block_y, block_z]);
         let within = |sizes: [u32; 3], most: [u32; 3]| {
             sizes.iter().zip(most).all(|(size, most)| (1..=most).contains(size))

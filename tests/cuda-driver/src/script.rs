@@ -18,17 +18,20 @@ pub(crate) struct Script {
     pub(crate) hold: bool,
     /// How many times a poll finds work unfinished before it runs.
     pub(crate) delay_polls: u32,
+    /// With less of the device's memory free, cuBLAS does not start and no module loads.
+    pub(crate) headroom: usize,
 }
 
 impl Default for Script {
     fn default() -> Self {
         Self {
-            driver_version: 12040,
+            driver_version: 13000,
             devices: vec![Model::default()],
             fail: Vec::new(),
             hang: Vec::new(),
             hold: false,
             delay_polls: 1,
+            headroom: 0,
         }
     }
 }

@@ -7,6 +7,7 @@ use std::sync::{Condvar, LazyLock, Mutex, MutexGuard};
 
 use serde_json::{Value, json};
 
+use crate::capture::Capture;
 use crate::cublas::Handle;
 use crate::device::Device;
 use crate::memory::{Kind, Memory};
@@ -42,7 +43,10 @@ pub(crate) struct State {
     pub(crate) script: Script,
     /// Empty until `cuInit` has succeeded.
     pub(crate) devices: Vec<Device>,
+    /// The process in which it succeeded. The driver is of no use in a child that this one forks.
+    pub(crate) process: u32,
     pub(crate) exiting: bool,
+    pub(crate) capture: Capture,
     pub(crate) memory: Memory,
     pub(crate) streams: Objects<Stream>,
     pub(crate) events: Objects<Event>,
@@ -51,6 +55,8 @@ pub(crate) struct State {
     pub(crate) blas: Objects<Handle>,
     /// Microseconds: each piece of work takes one.
     pub(crate) clock: u64,
+    /// How many timed events have been made.
+    pub(crate) timed_events: u64,
     calls: BTreeMap<&'static str, u64>,
 }
 
@@ -133,7 +139,13 @@ pub(crate) fn call(name: &'static str, body: impl FnOnce(&mut State) -> Result<(
     {
         return misuse(3, format!("{name} was called before cuInit succeeded"));
     }
-    body(&mut state).err().unwrap_or(0)
+    if !state.devices.is_empty()
+        && state.process != std::process::id()
+        && name != "cuGetErrorString"
+    {
+        return 3;
+    }
+    state.guard_capture(name).and_then(|()| body(&mut state)).err().unwrap_or(0)
 }
 
 /// The device of the thread's current context.
@@ -165,19 +177,17 @@ impl State {
     }
 
     pub(crate) fn report(&self) -> Value {
-        let mut alive = BTreeMap::from([("contexts", 0)]);
-        for (index, device) in self.devices.iter().enumerate() {
-            for (sort, count) in
-                self.alive(index).into_iter().chain([("contexts", device.retained)])
-            {
-                *alive.entry(sort).or_default() += count;
-            }
+        let mut alive = BTreeMap::<_, usize>::new();
+        for (sort, count) in (0..self.devices.len()).flat_map(|device| self.alive(device)) {
+            *alive.entry(sort).or_default() += count;
         }
         let all = || (0..self.devices.len()).flat_map(|device| self.memory.on(device));
         let streams = self.streams.all.values();
         json!({
             "calls": self.calls,
             "alive": alive,
+            "references": self.devices.iter().map(|device| device.retained).collect::<Vec<_>>(),
+            "timed_events": self.timed_events,
             "bytes": all().map(|block| block.size).sum::<usize>(),
             "managed": all().filter(|block| block.kind == Kind::Managed).count(),
             "priorities": streams.map(|(_, stream)| stream.priority).collect::<Vec<_>>(),

@@ -32,6 +32,7 @@ pub(crate) struct Stream {
 #[derive(Default)]
 pub(crate) struct Event {
     point: Option<Point>,
+    is_timed: bool,
     time: Option<u64>,
 }
 
@@ -137,8 +138,9 @@ entries! {
     }
 
     fn cuEventCreate(state in device, event: *mut u64, flags: u32) {
-        require(flags == 0, "only timed events are simulated")?;
-        *event = state.events.add(device, Event::default());
+        require(matches!(flags, 0 | 2), "an event's flag that is not simulated")?;
+        state.timed_events += u64::from(flags == 0);
+        *event = state.events.add(device, Event { is_timed: flags == 0, ..Event::default() });
     }
 
     fn cuEventDestroy_v2(state in device, event: u64) {
@@ -146,7 +148,8 @@ entries! {
     }
 
     fn cuEventRecord(state in device, event: u64, stream: u64) {
-        require(state.events.get(device, event)?.point.is_none(), "an event was recorded twice")?;
+        let Event { point, is_timed, .. } = state.events.get(device, event)?;
+        require(point.is_none() || !*is_timed, "a timed event was recorded twice")?;
         state.streams.get(device, stream)?.pending.push_back(Work::Record(event));
         state.events.get(device, event)?.point = Some(state.end(device, stream)?);
     }
@@ -162,8 +165,12 @@ entries! {
     }
 
     fn cuEventElapsedTime(state in device, millis: *mut f32, from: u64, to: u64) {
-        let from = state.events.get(device, from)?.time.ok_or(NOT_READY)?;
-        let to = state.events.get(device, to)?.time.ok_or(NOT_READY)?;
+        let mut time = |event| {
+            let Event { is_timed, time, .. } = *state.events.get(device, event)?;
+            require(is_timed, "an untimed event was timed")?;
+            time.ok_or(NOT_READY)
+        };
+        let (from, to) = (time(from)?, time(to)?);
         *millis = (to as i64 - from as i64) as f32 / 1000.0;
     }
 }

@@ -1,5 +1,6 @@
 //! A context is current on one thread, and the program may have its own.
 
+use hotbay_cuda_backend::discovery;
 use serde_json::json;
 
 use crate::rig::Rig;
@@ -69,4 +70,30 @@ fn a_process_may_exit_with_live_handles() {
     let rig = Rig::any();
     let output = rig.this_test_in_a_child().output().unwrap();
     assert_eq!(output.status.code(), Some(42), "{output:?}");
+}
+
+#[test]
+fn a_child_that_is_forked_after_cuda_has_started_is_told_to_spawn() {
+    // A process keeps its first driver, and should have no other thread when it forks.
+    let Some(rig) = Rig::inherited() else {
+        let output = Rig::any().this_test_in_a_child().output().unwrap();
+        return assert_eq!(output.status.code(), Some(42), "{output:?}");
+    };
+    if !rig.is_real() {
+        discovery::use_driver(&rig.driver_path()).unwrap();
+    }
+    discovery::detect_all().unwrap();
+    // SAFETY: no other thread is in the driver or the allocator, and `status` can be written.
+    unsafe {
+        let (child, mut status) = (libc::fork(), 0);
+        if child == 0 {
+            let error = discovery::detect_all().err();
+            eprintln!("{error:?}");
+            let is_told =
+                error.is_some_and(|it| it.code() == "forked" && it.help().contains("spawn"));
+            libc::_exit(if is_told { 42 } else { 1 });
+        }
+        libc::waitpid(child, &mut status, 0);
+        libc::_exit(libc::WEXITSTATUS(status));
+    }
 }

@@ -121,11 +121,16 @@ fn add_mul_axpy_and_fill_at_any_length_and_alignment() {
     }
 }
 
-/// Rows of one thread, of part of a block and of a whole block, and rows that take two passes.
-const ROWS: [(usize, usize); 6] = [(1, 1), (300, 3), (37, 45), (3, 2100), (1, 8200), (2, 13_001)];
+/// Rows of one thread, of part of a warp, of several warps and of a whole block, and rows that take
+/// two passes. Some are whole packs of 16 bytes, and some are not.
+fn rows_of<T>() -> [(usize, usize); 8] {
+    let pack = 16 / size_of::<T>();
+    let (warps, block, cut) = (200 * pack, 600 * pack + 1, 8200 * pack);
+    [(1, 1), (300, 3), (37, 45), (19, 30 * pack), (5, warps), (3, block), (1, cut + 1), (2, cut)]
+}
 
 fn sum<T: Element, O: Element>(hosted: &Hosted) {
-    for (rows, cols) in ROWS.into_iter().chain([(5, 0)]) {
+    for (rows, cols) in rows_of::<T>().into_iter().chain([(5, 0)]) {
         compare(hosted, &format!("sum of {rows} by {cols} {}", T::TYPE), |stream| {
             let input = stream.upload(&exact::<T>(rows * cols, 4)).unwrap();
             let mut out = stream.upload(&wild::<O>(rows + 2, 5)).unwrap();
@@ -136,7 +141,7 @@ fn sum<T: Element, O: Element>(hosted: &Hosted) {
 }
 
 fn max<T: Element>(hosted: &Hosted) {
-    for (rows, cols) in ROWS {
+    for (rows, cols) in rows_of::<T>() {
         let mut values = exact::<T>(rows * cols, 6);
         // One row is below zero throughout, and one ends in the winner, if there is a NaN.
         values[..cols].iter_mut().zip(noise(cols, 7)).for_each(|(value, bits)| {
@@ -211,6 +216,31 @@ fn matmul_by_cublas() {
         stream.matmul(Matmul::new(1, 1, 1).alpha(0.0), &nan, &nan, &mut c).unwrap();
         c
     });
+}
+
+#[test]
+fn tf32_is_used_only_when_it_is_allowed() {
+    // TF32 cannot hold this number. The product is large enough for cuBLAS to choose tensor cores.
+    const FINE: f32 = 1.0 + 1.0 / 8192.0;
+    const SIDE: usize = 128;
+    let rig = Rig::any();
+    let mut hosted = rig.start(json!({"use_cublas": true}));
+    let stream = hosted.stream();
+    let product = || {
+        let [a, b] = [FINE, 1.0].map(|value| stream.upload(&[value; SIDE * SIDE]).unwrap());
+        let mut c = stream.alloc::<f32>(SIDE * SIDE).unwrap();
+        stream.matmul(Matmul::new(SIDE, SIDE, SIDE), &a, &b, &mut c).unwrap();
+        stream.download(&c).unwrap()[0] / SIDE as f32
+    };
+    assert_eq!(product(), FINE);
+    rig.configure(json!({"use_cublas": true, "allow_tf32": true}));
+    hosted.wait_for(json!({"event": "reconfigured"}));
+    let has_tf32 = hosted.gpu().facts().compute_capability.unwrap().major >= 8;
+    assert_eq!(product(), if has_tf32 { 1.0 } else { FINE });
+
+    // Health checks run the shapes in use, and must not take the rounding for a wrong answer.
+    (0..3).for_each(|_| hosted.host.accelerators().refresh().unwrap());
+    assert_eq!(hosted.gpu().health().status, hotbay::Health::Healthy);
 }
 
 #[test]

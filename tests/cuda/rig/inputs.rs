@@ -6,6 +6,14 @@ use std::process::Command;
 use hotbay::{Kernel, KernelSource, Language, Stream};
 
 pub const REVERSE: &str = include_str!("reverse.ptx");
+/// A change to the built-in ops that has `add` take its length for its first address.
+pub const WILD_ADD: (&str, &str) = ("[hb_add_param_0]", "[hb_add_param_3]");
+
+/// The built-in ops' code in the file of this name.
+pub fn shipped_ptx(name: &str) -> String {
+    let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/../plugins/cuda-backend/src/built_in/ptx");
+    std::fs::read_to_string(format!("{folder}/{name}.ptx")).unwrap()
+}
 
 /// One of NVIDIA's files.
 pub fn installed(variable: &str) -> PathBuf {

@@ -7,16 +7,16 @@ use std::sync::atomic::{AtomicPtr, Ordering};
 
 use cust::sys::{
     self, CUcontext, CUdevice, CUdevice_attribute, CUdeviceptr, CUevent, CUfunction,
-    CUfunction_attribute, CUjit_option, CUmodule, CUresult, CUstream, CUuuid,
+    CUfunction_attribute, CUjit_option, CUmodule, CUresult, CUstream, CUstreamCaptureMode, CUuuid,
 };
 
-use super::status;
+use super::{library, status};
 
 #[inline]
 fn resolve(known: &AtomicPtr<c_void>, name: &str) -> *mut c_void {
     let mut address = known.load(Ordering::Acquire);
     if address.is_null() {
-        address = super::function(name).unwrap_or(null_mut());
+        address = library::function(name).unwrap_or(null_mut());
         known.store(address, Ordering::Release);
     }
     address
@@ -56,8 +56,6 @@ forward! {
 
     fn cuDevicePrimaryCtxRetain(context: *mut CUcontext, device: CUdevice);
     fn cuDevicePrimaryCtxRelease_v2(device: CUdevice);
-    fn cuCtxGetCurrent(context: *mut CUcontext);
-    fn cuCtxSetCurrent(context: CUcontext);
     fn cuCtxPushCurrent_v2(context: CUcontext);
     fn cuCtxPopCurrent_v2(context: *mut CUcontext);
 
@@ -72,6 +70,7 @@ forward! {
     fn cuMemsetD16Async(to: CUdeviceptr, value: c_ushort, count: usize, stream: CUstream);
     fn cuMemsetD32Async(to: CUdeviceptr, value: c_uint, count: usize, stream: CUstream);
 
+    fn cuThreadExchangeStreamCaptureMode(mode: *mut CUstreamCaptureMode);
     fn cuStreamCreateWithPriority(stream: *mut CUstream, flags: c_uint, priority: c_int);
     fn cuStreamDestroy_v2(stream: CUstream);
     fn cuStreamQuery(stream: CUstream);

@@ -9,7 +9,9 @@ use std::ffi::{CStr, c_char, c_int};
 
 use cust::error::CudaResult;
 use cust::sys::CUresult;
-use hotbay_plugin_api::{Error, Result};
+use hotbay_plugin_api::{Error, Progress, Result};
+
+use super::library;
 
 /// In place of a code: the driver has no such function.
 pub(super) const MISSING: c_int = -1;
@@ -54,7 +56,16 @@ impl<T> Checked<T> for CudaResult<T> {
     }
 }
 
-pub(crate) fn too_old(message: String) -> Error {
+/// The result of a query.
+pub(super) fn progress(result: CUresult) -> Result<Progress> {
+    if result == CUresult::CUDA_ERROR_NOT_READY {
+        return Ok(Progress::Pending);
+    }
+    result.checked()?;
+    Ok(Progress::Done)
+}
+
+pub(super) fn too_old(message: String) -> Error {
     Error::unavailable(message).with_code("driver-too-old").with_help("update NVIDIA's driver")
 }
 
@@ -76,7 +87,7 @@ fn words(code: c_int) -> Option<String> {
     let mut text = std::ptr::null();
     // SAFETY: that is the function's signature, and what it stores is a static C string.
     unsafe {
-        let describe: Describe = std::mem::transmute(super::function("cuGetErrorString")?);
+        let describe: Describe = std::mem::transmute(library::function("cuGetErrorString")?);
         (describe(code, &mut text) == 0 && !text.is_null())
             .then(|| CStr::from_ptr(text).to_string_lossy().into_owned())
     }
@@ -93,6 +104,12 @@ impl From<Failure> for Error {
         match code {
             2 => Error::out_of_memory(format!("the GPU has too little memory ({said})"))
                 .with_help("drop some buffers, or see with `nvidia-smi` who else holds memory"),
+            3 => Error::unavailable(format!(
+                "the driver cannot start, as in a child that was forked after its parent had \
+                 started CUDA ({said})"
+            ))
+            .with_code("forked")
+            .with_help("spawn this process instead of forking it, or fork before any use of CUDA"),
             4 => Error::unavailable(format!("the process is exiting ({said})")),
             34 => Error::unavailable(format!("the driver is only the toolkit's stub ({said})"))
                 .with_code("stub-driver")

@@ -22,5 +22,5 @@ refuse! {
     cuMemcpyHtoD_v2 cuModuleLoadData cuOccupancyAvailableDynamicSMemPerBlock
     cuOccupancyMaxActiveBlocksPerMultiprocessor cuOccupancyMaxPotentialBlockSize cuStreamGetFlags
     cuStreamGetPriority cuSurfObjectCreate cuSurfObjectDestroy cuSurfObjectGetResourceDesc
-    cuTexObjectCreate cuTexObjectDestroy cuTexObjectGetResourceDesc
+    cuTexObjectCreate cuTexObjectDestroy cuTexObjectGetResourceDesc cuCtxGetCurrent cuCtxSetCurrent
 }

@@ -2,7 +2,7 @@
 
 use std::cmp::Ordering;
 
-use half::f16;
+use half::{bf16, f16};
 
 use super::{Class, Type};
 
@@ -64,6 +64,8 @@ pub(super) enum Formula {
     Compare(Comparison),
     /// From this type.
     Convert(Type),
+    /// From f32.
+    ToBf16,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -95,6 +97,7 @@ impl Calculation {
         match self.formula {
             Formula::Select => [b, a][c as usize & 1],
             Formula::Convert(from) => self.convert(from, data_type, a),
+            Formula::ToBf16 => bf16::from_f32(f32::from_bits(a as u32)).to_bits().into(),
             _ if data_type.class == Class::Float => self.on_floats(data_type, [a, b, c]),
             _ => self.on_integers(data_type, operands),
         }

@@ -39,6 +39,10 @@ impl Modifiers<'_> {
 }
 
 pub(super) fn decode(opcode: &str) -> Option<(Operation, Type)> {
+    // This is the only instruction on its type that is known.
+    if opcode == "cvt.rn.bf16.f32" {
+        return Some((Operation::Calculate(Calculation::of(Formula::ToBf16)), Type::named("b16")?));
+    }
     let mut parts = opcode.split('.');
     let (name, mut modifiers) = (parts.next()?, Modifiers(parts.collect()));
     let data_type = match name {

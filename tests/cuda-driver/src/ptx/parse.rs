@@ -14,7 +14,10 @@ pub(crate) fn parse(text: &str) -> Result<Module, String> {
                 version =
                     number.split_once('.').and_then(|(a, b)| a.parse().ok().zip(b.parse().ok()));
             }
-            [".target", name] => target = name.strip_prefix("sm_").and_then(|n| n.parse().ok()),
+            [".target", name] => {
+                target =
+                    name.trim_end_matches('a').strip_prefix("sm_").and_then(|n| n.parse().ok());
+            }
             [".address_size", "64"] => {}
             _ => rest.extend([line, "\n"]),
         }

@@ -1,0 +1,1 @@
+"""What `scripts/gpu-check run` does, on the machine that has the GPU."""
