@@ -5,6 +5,7 @@ mod builds;
 
 mod bad_install;
 mod broken_backends;
+mod circular_imports;
 mod first_backend;
 mod given_up_memory;
 mod mixed_builds;

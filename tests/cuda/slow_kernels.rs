@@ -42,6 +42,13 @@ mod needs_nvidia {
             self.opcodes.iter().filter(|it| pattern.split('.').all(|part| has(it, part))).count()
         }
 
+        /// The most loads of 16 bytes with no branch between them, which can be under way together.
+        fn loads_at_once(&self) -> usize {
+            let runs = self.opcodes.split(|opcode| opcode.starts_with("BRA"));
+            let is_wide = |it: &&String| it.starts_with("LDG") && it.contains(".128");
+            runs.map(|run| run.iter().filter(is_wide).count()).max().unwrap()
+        }
+
         /// No kernel may use local memory, or call a routine, as a 64-bit division does.
         #[track_caller]
         fn assert_has(&self, wanted: &[(&str, usize)], what: &str) {
@@ -77,6 +84,7 @@ mod needs_nvidia {
             }
             for name in ["hb_sum", "hb_max"] {
                 kernel(name).assert_has(&[("LDG.128", 2), ("SHFL", 5)], file);
+                assert!(kernel(name).loads_at_once() >= 2, "{name} of {file}");
             }
         }
     }

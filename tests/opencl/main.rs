@@ -4,6 +4,7 @@
 
 #![cfg(target_os = "linux")]
 
+mod failing_devices;
 mod false_claims;
 mod missing_driver;
 mod native_kernels;
@@ -51,7 +52,9 @@ fn on_a_small_gpu(site: &Site, args: &[&str]) -> Command {
     let build = "-shared -fPIC -o libgpu.so gpu.c -Wl,--no-as-needed -l:libOpenCL.so.1 -ldl";
     Ran::of(Command::new("cc").args(build.split(' ')).current_dir(site.path(""))).exits(0);
     let mut command = site.command(args);
-    command.env("OPENCL_DYLIB_PATH", site.path("libgpu.so"));
+    command
+        .env("OPENCL_DYLIB_PATH", site.path("libgpu.so"))
+        .env("SMALL_GPU_SWITCHES", site.path(""));
     command
 }
 

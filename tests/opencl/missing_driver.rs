@@ -40,6 +40,15 @@ fn a_loader_that_does_not_open_is_no_driver() {
 }
 
 #[test]
+fn a_named_loader_that_is_none_is_not_passed_over() {
+    let site = site_with(json!({}));
+    for (named, cause) in [("absent.so;missing.so", "missing.so"), ("libm.so.6", "other library")] {
+        let events = on_the_cpu(once(&site).env("OPENCL_DYLIB_PATH", named));
+        assert_refusal(&events, "no-driver", cause, "OPENCL_DYLIB_PATH");
+    }
+}
+
+#[test]
 fn the_policy_cpu_only_never_loads_it() {
     let site = site_with(json!({}));
     let events = on_the_cpu(once(&site).args(["--policy", "cpu-only"]));

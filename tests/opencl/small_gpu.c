@@ -1,11 +1,16 @@
 // An ICD loader that shows the real one's devices as small GPUs: at 0000:3b:00.0, with no f64, and
-// with 64 work-items in a group. It is linked to the real one, which serves every other call.
+// with 64 work-items in a group. They give no time for a marker. They are lost while the file
+// `lost` is in the folder SMALL_GPU_SWITCHES, and launch no kernel while `crowded` is.
+// It is linked to the real loader, which serves every other call.
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
-typedef int32_t Query(void *device, uint32_t name, size_t room, void *out, size_t *size);
+typedef int32_t Query(void *object, uint32_t name, size_t room, void *out, size_t *size);
 
 #define ANSWER(value) \
     do { \
@@ -28,3 +33,31 @@ int32_t clGetDeviceInfo(void *device, uint32_t name, size_t room, void *out, siz
     }
     return ((Query *)dlsym(RTLD_NEXT, "clGetDeviceInfo"))(device, name, room, out, size);
 }
+
+int32_t clGetEventProfilingInfo(void *event, uint32_t name, size_t room, void *out, size_t *size) {
+    uint32_t type = 0;
+    ((Query *)dlsym(RTLD_NEXT, "clGetEventInfo"))(event, 0x11d1, sizeof type, &type, NULL);
+    if (type == 0x11fe) // CL_COMMAND_MARKER
+        return -7;      // CL_PROFILING_INFO_NOT_AVAILABLE
+    return ((Query *)dlsym(RTLD_NEXT, "clGetEventProfilingInfo"))(event, name, room, out, size);
+}
+
+static int is_on(const char *name) {
+    char path[4096];
+    snprintf(path, sizeof path, "%s/%s", getenv("SMALL_GPU_SWITCHES"), name);
+    return access(path, F_OK) == 0;
+}
+
+// Each of these has nine parameters, and none is wider than a pointer.
+typedef int32_t Enqueue(void *, void *, void *, void *, void *, void *, void *, void *, void *);
+#define FAIL_IF(function, condition) \
+    int32_t function(void *a, void *b, void *c, void *d, void *e, void *f, void *g, void *h, void *i) { \
+        if (condition) return -5; /* CL_OUT_OF_RESOURCES */ \
+        return ((Enqueue *)dlsym(RTLD_NEXT, #function))(a, b, c, d, e, f, g, h, i); \
+    }
+
+FAIL_IF(clEnqueueNDRangeKernel, is_on("lost") || is_on("crowded"))
+FAIL_IF(clEnqueueFillBuffer, is_on("lost"))
+FAIL_IF(clEnqueueCopyBuffer, is_on("lost"))
+FAIL_IF(clEnqueueReadBuffer, is_on("lost"))
+FAIL_IF(clEnqueueWriteBuffer, is_on("lost"))

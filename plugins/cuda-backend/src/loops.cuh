@@ -104,17 +104,19 @@ HB_INLINE void hb_reduce_rows(HB_PASS_PARAMS, const Acc identity, const bool is_
                 value = combine(value, own);
             };
             long long col = start * N;
-            // Two loads are under way before the first is needed.
+            if (is_packed) {
+                // Two loads are under way before the first is needed.
 #pragma unroll 1
-            while (is_packed && col + N <= hb_cols) {
-                const long long next = col + step * N;
-                const bool has_next = next + N <= hb_cols;
-                const auto pack = fetch(row * hb_cols + col);
-                const auto next_pack = fetch(row * hb_cols + (has_next ? next : col));
-                add(pack, col);
-                if (has_next)
-                    add(next_pack, next);
-                col = has_next ? next + step * N : next;
+                for (; col + step * N + N <= hb_cols; col += 2 * step * N) {
+                    const auto pack = fetch(row * hb_cols + col);
+                    const auto next = fetch(row * hb_cols + col + step * N);
+                    add(pack, col);
+                    add(next, col + step * N);
+                }
+                if (col + N <= hb_cols) {
+                    add(fetch(row * hb_cols + col), col);
+                    col += step * N;
+                }
             }
 #pragma unroll 1
             for (; col < hb_cols; col += step * N) {

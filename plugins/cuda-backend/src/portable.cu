@@ -51,7 +51,8 @@ HB_KERNEL hb_portable(HB_PARAMS, const i64 hb_count, const i64 hb_cols, const u6
 
 #else
 
-HB_KERNEL hb_portable(HB_PARAMS, HB_PASS_PARAMS) {
+// Unless it is told that one block on a multiprocessor is enough, ptxas spills registers to fit more.
+extern "C" __global__ void __launch_bounds__(HB_THREADS, 1) hb_portable(HB_PARAMS, HB_PASS_PARAMS) {
     hb_reduce_rows<HB_PACK, hb_acc>(
         HB_PASS, HB_IDENTITY, HB_PACK > 1 && HB_IS_ALIGNED,
         [=](const i64 i) {

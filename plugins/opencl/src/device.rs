@@ -1,55 +1,50 @@
-//! The devices that the backend offers, and what it holds on each.
+//! What the backend holds on each device.
 
 use std::ptr::null_mut;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use hotbay_plugin_api::driver::{self, Recent};
-use hotbay_plugin_api::{DeviceFacts, DeviceKind, Devices, Error, Result};
+use hotbay_plugin_api::{DeviceKind, Error, ErrorKind, Result};
 use opencl3::context::context as cl;
 
-use crate::discovery::{self, Info, no_device};
+use crate::config::Config;
+use crate::discovery::Info;
 use crate::driver::{Doing, Handle, Raw};
-use crate::ops::BuiltIns;
-use crate::program::Function;
-use crate::{Config, Counts, OpenCl, stream};
+use crate::probe::Probe;
+use crate::program::{Function, Program};
+
+/// What all devices add to.
+#[derive(Default)]
+pub(crate) struct Counts {
+    pub(crate) memory_used: AtomicU64,
+    pub(crate) launches: AtomicU64,
+    pub(crate) programs_built: AtomicU64,
+    pub(crate) uploaded: AtomicU64,
+    pub(crate) downloaded: AtomicU64,
+    pub(crate) copied: AtomicU64,
+}
+
+/// The built-in ops of one family of types.
+pub(crate) struct Functions {
+    pub(crate) zip: Function,
+    pub(crate) reduce: Function,
+    pub(crate) matmul: Function,
+}
 
 pub(crate) struct Device {
     pub(crate) info: Info,
     /// Work-items in a group of the backend's own loops.
     pub(crate) threads: usize,
-    pub(crate) built_ins: BuiltIns,
+    /// For each family of types, once they have been built.
+    pub(crate) built_ins: [OnceLock<Functions>; 4],
     pub(crate) recent: Recent<Function>,
     pub(crate) counts: Arc<Counts>,
     context: OnceLock<Raw>,
     queue: OnceLock<Handle>,
-}
-
-/// The devices to offer, best first, and why others were left out. It fails if none is left.
-pub(crate) fn choose(config: &Config) -> Result<(Vec<Info>, Vec<Error>)> {
-    let found = discovery::all()?;
-    if let Some(absent) = config.devices.iter().flatten().find(|&&n| n as usize >= found.len()) {
-        return Err(Error::bad_config(
-            format!("`devices` names {absent}, which no platform shows"),
-            format!("name ordinals below {}, in the order of `clinfo --list`", found.len()),
-        ));
-    }
-    let (mut chosen, mut left_out) = (Vec::new(), Vec::new());
-    for (ordinal, device) in (0..).zip(found) {
-        match device {
-            _ if config.devices.as_ref().is_some_and(|named| !named.contains(&ordinal)) => {}
-            Ok(info) if info.facts.kind == DeviceKind::Cpu && !config.use_cpus => {}
-            Ok(info) => chosen.push(info),
-            Err(error) => left_out.push(error),
-        }
-    }
-    if chosen.is_empty() {
-        return Err(left_out.into_iter().next().unwrap_or_else(|| {
-            let message = "OpenCL offers only CPUs, and `use_cpus` is false".to_owned();
-            no_device(message, "install the GPU vendor's OpenCL driver, or set it to true")
-        }));
-    }
-    chosen.sort_by_key(|Info { facts, .. }| (facts.kind != DeviceKind::Gpu, !facts.dedicated));
-    Ok((chosen, left_out))
+    /// Made with the first queue, while the device still works.
+    probe: OnceLock<Probe>,
+    lost: OnceLock<Error>,
 }
 
 impl Device {
@@ -71,11 +66,13 @@ impl Device {
         Ok(Self {
             info,
             threads,
-            built_ins: BuiltIns::default(),
+            built_ins: Default::default(),
             recent: Recent::default(),
             counts: Arc::clone(counts),
             context: OnceLock::new(),
             queue: OnceLock::new(),
+            probe: OnceLock::new(),
+            lost: OnceLock::new(),
         })
     }
 
@@ -103,22 +100,39 @@ impl Device {
     pub(crate) fn queue(&self) -> Result<&Handle> {
         match self.queue.get() {
             Some(queue) => Ok(queue),
-            None => stream::create_queue(self).map(|queue| self.queue.get_or_init(|| queue)),
+            None => self.new_queue().map(|queue| self.queue.get_or_init(|| queue)),
         }
     }
-}
 
-impl OpenCl {
-    pub(crate) fn device(&self, ordinal: u32) -> Result<&Arc<Device>> {
-        (self.devices.iter().find(|device| device.info.facts.ordinal == ordinal))
-            .ok_or_else(|| Error::invalid(format!("the backend offers no opencl:{ordinal}")))
+    pub(crate) fn new_queue(&self) -> Result<Handle> {
+        let context = self.context()?;
+        if self.probe.get().is_none() {
+            let probe = Probe::new(context, self.info.id)?;
+            self.probe.get_or_init(|| probe);
+        }
+        self.watch(Handle::queue(context, self.info.id))
     }
-}
 
-impl Devices for OpenCl {
-    fn devices(&self) -> Result<Vec<DeviceFacts>> {
-        let mut all: Vec<_> = self.devices.iter().map(|device| device.info.facts.clone()).collect();
-        all.iter_mut().for_each(|facts| facts.capabilities.max_devices = self.devices.len() as u32);
-        Ok(all)
+    pub(crate) fn build(&self, source: &str, options: &str) -> Result<Program> {
+        let context = self.context()?;
+        self.counts.programs_built.fetch_add(1, Relaxed);
+        self.watch(Program::build(context, self.info.id, source, options))
+    }
+
+    /// The error that ended the device, if it has been used and is now lost.
+    pub(crate) fn loss(&self) -> Option<&Error> {
+        self.lost.get().or_else(|| {
+            let lost = self.probe.get()?.loss()?;
+            Some(self.lost.get_or_init(|| lost))
+        })
+    }
+
+    /// Passes on the result of a call, unless it failed because the device is lost.
+    pub(crate) fn watch<T>(&self, result: Result<T>) -> Result<T> {
+        result.map_err(|error| match error.kind() {
+            ErrorKind::DeviceLost => self.lost.get_or_init(|| error).clone(),
+            ErrorKind::Fault | ErrorKind::OutOfMemory => self.loss().cloned().unwrap_or(error),
+            _ => error,
+        })
     }
 }

@@ -4,9 +4,13 @@
 //! calls its plain functions, and holds objects as [`Handle`]s.
 
 use std::ffi::c_void;
+use std::mem::ManuallyDrop;
+use std::ptr::{null, null_mut};
 
 use hotbay_plugin_api::{Error, Result};
 use opencl3::error_codes::{self as codes, error_text};
+use opencl3::types::{cl_command_queue, cl_event};
+use opencl3::{command_queue, memory};
 
 /// What one of opencl3's plain functions returns.
 pub(crate) type Answer<T> = std::result::Result<T, i32>;
@@ -18,11 +22,39 @@ pub(crate) const INSTALL_A_DRIVER: &str = "install the GPU vendor's OpenCL drive
 /// drivers behind it stay when this plugin is unmapped, as their threads and the kept contexts
 /// need. A failure stays in that static too, until the host loads the plugin afresh.
 pub(crate) fn open() -> Result<()> {
+    check_named_loader()?;
     cl3::load_library().as_ref().map(drop).map_err(|reason| {
         Error::unavailable(format!("the OpenCL loader cannot be opened: {reason}"))
             .with_code("no-driver")
             .with_help(INSTALL_A_DRIVER)
     })
+}
+
+/// cl3 takes the first file in `OPENCL_DYLIB_PATH` that opens, whatever it is. If none does, it takes
+/// the system's loader, and says nothing.
+fn check_named_loader() -> Result<()> {
+    let Some(list) = std::env::var_os("OPENCL_DYLIB_PATH") else { return Ok(()) };
+    let mut reasons = Vec::new();
+    for file in list.to_string_lossy().split(';') {
+        // SAFETY: this runs the constructors of a library that the operator chose. It stays loaded,
+        // and the symbol is taken as a bare address.
+        unsafe {
+            match libloading::Library::new(file).map(ManuallyDrop::new) {
+                Ok(library) if library.get::<*const ()>(b"clGetPlatformIDs").is_ok() => {
+                    return Ok(());
+                }
+                Ok(_) => {
+                    reasons.push(format!("{file:?} is some other library"));
+                    break;
+                }
+                Err(reason) => reasons.push(reason.to_string()),
+            }
+        }
+    }
+    let message = format!("OPENCL_DYLIB_PATH names no OpenCL loader: {}", reasons.join("; "));
+    Err(Error::unavailable(message)
+        .with_code("no-driver")
+        .with_help("correct OPENCL_DYLIB_PATH, or unset it to use the system's loader"))
 }
 
 /// The error for a status. `doing` reads as "copying a buffer".
@@ -94,6 +126,18 @@ impl Handle {
         Self { raw: Raw(raw), release }
     }
 
+    /// A new in-order queue that times its commands. `context` must be the device's.
+    pub(crate) fn queue(context: Raw, device: Raw) -> Result<Self> {
+        use command_queue::{
+            CL_QUEUE_PROFILING_ENABLE, create_command_queue, release_command_queue,
+        };
+        // SAFETY: the driver checks the context and the device, and the new queue is ours to release.
+        unsafe {
+            let queue = create_command_queue(context.0, device.0, CL_QUEUE_PROFILING_ENABLE);
+            Ok(Self::new(queue.doing("making a queue")?, release_command_queue))
+        }
+    }
+
     pub(crate) fn raw(&self) -> *mut c_void {
         self.raw.0
     }
@@ -109,5 +153,25 @@ impl Drop for Handle {
         if let Err(status) = unsafe { (self.release)(self.raw.0) } {
             tracing::warn!("{}", failure("releasing an object", status));
         }
+    }
+}
+
+/// One byte of the device's memory, for the smallest command that really runs on the device.
+pub(crate) struct Scratch(Handle);
+
+impl Scratch {
+    pub(crate) fn new(context: Raw) -> Result<Self> {
+        // SAFETY: the context lives, no memory of the host's is lent, and the buffer is ours.
+        unsafe {
+            let made = memory::create_buffer(context.0, memory::CL_MEM_READ_WRITE, 1, null_mut());
+            Ok(Self(Handle::new(made.doing("allocating a byte")?, memory::release_mem_object)))
+        }
+    }
+
+    /// Queues a fill of the byte, and returns its event.
+    pub(crate) fn touch(&self, queue: cl_command_queue) -> Answer<cl_event> {
+        let zero = std::ptr::from_ref(&0_u8).cast();
+        // SAFETY: the queue and the buffer live, and the pattern has one byte.
+        unsafe { command_queue::enqueue_fill_buffer(queue, self.0.raw(), zero, 1, 0, 1, 0, null()) }
     }
 }

@@ -3,8 +3,8 @@
 use hotbay_plugin_api::driver::{self, PARTIALS_BYTES};
 use hotbay_plugin_api::{DataType, Result};
 
+use crate::buffer::Buffer;
 use crate::device::Device;
-use crate::memory::Buffer;
 use crate::program::{Function, Program, Value};
 use crate::stream::Stream;
 
@@ -32,14 +32,14 @@ pub(crate) fn build(device: &Device, source: &str) -> Result<Program> {
     );
     let rounding =
         if device.info.rounds_correctly { " -cl-fp32-correctly-rounded-divide-sqrt" } else { "" };
-    Program::build(device, &whole, &format!("-w{rounding}"))
+    device.build(&whole, &format!("-w{rounding}"))
 }
 
 /// Queues a kernel that shares its work among however many groups it gets, up to `wanted`.
 ///
 /// # Safety
 ///
-/// As for [`Function::launch`].
+/// As for [`Stream::launch`].
 pub(crate) unsafe fn groups(
     stream: &Stream,
     function: &Function,
@@ -49,7 +49,7 @@ pub(crate) unsafe fn groups(
     let threads = stream.device.threads;
     // SAFETY: the caller's promise.
     unsafe {
-        function.launch(stream, ([wanted.clamp(1, MOST_GROUPS) * threads], [threads]), values)
+        stream.launch(function, ([wanted.clamp(1, MOST_GROUPS) * threads], [threads]), values)
     }
 }
 
@@ -57,7 +57,7 @@ pub(crate) unsafe fn groups(
 ///
 /// # Safety
 ///
-/// As for [`Function::launch`].
+/// As for [`Stream::launch`].
 pub(crate) unsafe fn each(
     stream: &Stream,
     function: &Function,
@@ -72,7 +72,7 @@ pub(crate) unsafe fn each(
 ///
 /// # Safety
 ///
-/// As for [`Function::launch`], over `rows` by `cols` elements.
+/// As for [`Stream::launch`], over `rows` by `cols` elements.
 pub(crate) unsafe fn reduce(
     stream: &mut Stream,
     function: &Function,

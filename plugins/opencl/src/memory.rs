@@ -1,82 +1,22 @@
-//! Buffers, the copies to, from and within them, and their handover.
+//! Allocation, the copies to, from and within buffers, and their handover.
 
-use std::ptr::{null, null_mut};
-use std::sync::Arc;
+use std::ptr::null;
 use std::sync::atomic::Ordering::Relaxed;
 
-use hotbay_plugin_api::driver::{MaybeOwned, Release};
+use hotbay_plugin_api::driver::MaybeOwned;
 use hotbay_plugin_api::{
     AllocRequest, Allocation, Error, Handover, Memory, MemoryKind, Offer, Ownership, Result, Span,
 };
 use opencl3::command_queue as queue;
-use opencl3::error_codes::{
-    CL_INVALID_BUFFER_SIZE, CL_MEM_OBJECT_ALLOCATION_FAILURE, CL_OUT_OF_RESOURCES,
-};
-use opencl3::memory as cl;
-use opencl3::types::{CL_BLOCKING, cl_command_queue, cl_event, cl_mem};
+use opencl3::types::{CL_BLOCKING, cl_command_queue, cl_event};
 
-use crate::OpenCl;
-use crate::device::Device;
-use crate::driver::{Answer, Doing, Handle, Raw};
-use crate::stream::{Command, Stream};
+use crate::backend::OpenCl;
+use crate::buffer::{Buffer, MemoryObject};
+use crate::driver::{Answer, Raw};
+use crate::ledger::Command;
+use crate::stream::Stream;
 
 const DEALLOCATOR: &str = "clReleaseMemObject";
-
-/// One reference to a memory object, which is not released when this value is dropped.
-pub(crate) struct MemoryObject(Raw);
-
-impl MemoryObject {
-    pub(crate) fn raw(&self) -> cl_mem {
-        self.0.0
-    }
-
-    pub(crate) fn bits(&self) -> u64 {
-        self.0.bits()
-    }
-}
-
-impl Release for MemoryObject {
-    fn release(self) {
-        // SAFETY: only the `MaybeOwned` that owns the reference calls this.
-        drop(unsafe { Handle::new(self.raw(), cl::release_mem_object) });
-    }
-}
-
-pub(crate) struct Buffer {
-    pub(crate) memory: MaybeOwned<MemoryObject>,
-    size: usize,
-    device: Arc<Device>,
-}
-
-impl Buffer {
-    pub(crate) fn new(device: &Arc<Device>, size: usize) -> Result<Self> {
-        let largest = device.info.largest_buffer;
-        if size as u64 > largest {
-            let message = format!("a buffer has {size} bytes, and this device allows {largest}");
-            return Err(Error::out_of_memory(message).with_help("split it into smaller ones"));
-        }
-        let context = device.context()?;
-        // SAFETY: the context lives, and no memory of the host's is lent.
-        let made = unsafe { cl::create_buffer(context.0, cl::CL_MEM_READ_WRITE, size, null_mut()) };
-        let made = made.map_err(|status| match status {
-            CL_INVALID_BUFFER_SIZE | CL_OUT_OF_RESOURCES => CL_MEM_OBJECT_ALLOCATION_FAILURE,
-            other => other,
-        });
-        let memory = MemoryObject(Raw(made.doing("allocating a buffer")?));
-        Ok(Self::counted(device, MaybeOwned::owned(memory), size))
-    }
-
-    fn counted(device: &Arc<Device>, memory: MaybeOwned<MemoryObject>, size: usize) -> Self {
-        device.counts.memory_used.fetch_add(size as u64, Relaxed);
-        Self { memory, size, device: Arc::clone(device) }
-    }
-}
-
-impl Drop for Buffer {
-    fn drop(&mut self) {
-        self.device.counts.memory_used.fetch_sub(self.size as u64, Relaxed);
-    }
-}
 
 fn fill(
     on: cl_command_queue,
@@ -109,7 +49,8 @@ impl Memory for OpenCl {
             let width = 1 << request.size.trailing_zeros().min(4);
             let start = Span { buffer: &buffer, offset: 0 };
             let zero = |on| fill(on, start, &[0; 16][..width], request.size / width);
-            Command::queue("zeroing a buffer", device.queue()?, zero)?.finish()?;
+            let zeroing = Command::queue("zeroing a buffer", device.queue()?, zero);
+            device.watch(zeroing.and_then(|command| command.finish()))?;
         }
         Ok(buffer)
     }

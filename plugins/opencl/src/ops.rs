@@ -1,18 +1,15 @@
 //! The built-in operations.
 
-mod built_in;
-
 use std::sync::Arc;
 
 use hotbay_plugin_api::{Binary, DataType, Matmul, Op, Ops, Result, Scalar, Span};
 
-pub(crate) use built_in::BuiltIns;
-
+use crate::backend::OpenCl;
+use crate::buffer::{Buffer, place};
 use crate::device::Device;
-use crate::memory::Buffer;
 use crate::program::{Function, Value};
 use crate::stream::Stream;
-use crate::{OpenCl, loops};
+use crate::{built_in, loops};
 
 /// `TILE` in `matmul.cl`.
 const TILE: usize = 64;
@@ -44,7 +41,7 @@ impl Ops for OpenCl {
             return Err(op.unsupported());
         }
         let (input, output) = op.types();
-        let own = device.built_ins.get(&device, input)?;
+        let own = built_in::get(&device, input)?;
         let zip = |formula: Formula, alpha: u64, places: [Span<'_, Buffer>; 3], len| {
             let rest = [
                 code(input),
@@ -52,7 +49,7 @@ impl Ops for OpenCl {
                 Value::Scalar(Scalar::new(alpha)),
                 Value::count(len),
             ];
-            let values = [places.map(Value::place).as_flattened(), &rest].concat();
+            let values = [places.map(place).as_flattened(), &rest].concat();
             // SAFETY: `elementwise.cl` has these parameters, and the host checked the ranges.
             unsafe { loops::each(stream, &own.zip, len, &values) }
         };
@@ -63,8 +60,7 @@ impl Ops for OpenCl {
             Op::Sum(rows) | Op::Max(rows) => {
                 let rest =
                     [code(input), code(output), Value::count(matches!(op, Op::Max(_)).into())];
-                let values =
-                    [&Value::place(rows.input)[..], &Value::place(rows.out), &rest].concat();
+                let values = [&place(rows.input)[..], &place(rows.out), &rest].concat();
                 // SAFETY: `elementwise.cl` has these parameters, and the host checked the ranges.
                 unsafe { loops::reduce(stream, &own.reduce, &values, (rows.rows, rows.cols)) }
             }
@@ -78,7 +74,7 @@ fn matmul(stream: &Stream, function: &Function, op: &Matmul<Span<'_, Buffer>>) -
     let Matmul { m, k, n, batch, a, b, c, .. } = *op;
     let mut values = Vec::with_capacity(23);
     for matrix in [a, b, c] {
-        values.extend(Value::place(matrix.data));
+        values.extend(place(matrix.data));
         values.extend([matrix.leading, matrix.stride].map(Value::count));
     }
     values.extend([a.transposed.into(), b.transposed.into(), m, k, n, batch].map(Value::count));

@@ -1,39 +1,32 @@
-//! Builds OpenCL C, and launches its kernels.
+//! Builds OpenCL C, and passes its kernels their arguments.
 
 use std::ffi::CString;
 use std::ptr::{null, null_mut};
 use std::sync::Mutex;
-use std::sync::atomic::Ordering::Relaxed;
 
-use hotbay_plugin_api::{Error, Result, Scalar, Span};
-use opencl3::command_queue::enqueue_nd_range_kernel;
+use hotbay_plugin_api::driver::lock;
+use hotbay_plugin_api::{Error, Result, Scalar};
 use opencl3::error_codes as codes;
 use opencl3::kernel::{create_kernel, release_kernel, set_kernel_arg};
 use opencl3::program as cl;
 use opencl3::types::{cl_kernel, cl_mem};
 
-use crate::device::Device;
-use crate::driver::{Doing, Handle, failure};
-use crate::memory::Buffer;
-use crate::stream::Stream;
-use crate::{discovery, lock};
+use crate::discovery;
+use crate::driver::{Doing, Handle, Raw, failure};
 
 pub(crate) struct Program(Handle);
 
 impl Program {
-    pub(crate) fn build(device: &Device, source: &str, options: &str) -> Result<Self> {
+    pub(crate) fn build(context: Raw, Raw(id): Raw, source: &str, options: &str) -> Result<Self> {
         let c_string = |text| {
             CString::new(text)
                 .map_err(|_| Error::compile("the kernel holds a NUL byte", "remove it"))
         };
         // OpenCL takes a length of 0 to mean a C string, and cl3 passes more than one text wrongly.
         let (source, options) = (c_string(format!("{source}\n"))?, c_string(options.to_owned())?);
-        let made =
-            cl::create_program_with_source(device.context()?.0, &[&source.to_string_lossy()]);
+        let made = cl::create_program_with_source(context.0, &[&source.to_string_lossy()]);
         // SAFETY: the new program is ours to release.
         let program = unsafe { Handle::new(made.doing("making a program")?, cl::release_program) };
-        let id = device.info.id.0;
-        device.counts.programs_built.fetch_add(1, Relaxed);
         match cl::build_program(program.raw(), &[id], &options, None, null_mut()) {
             Ok(()) => Ok(Self(program)),
             Err(codes::CL_BUILD_PROGRAM_FAILURE) => {
@@ -82,11 +75,6 @@ impl Value {
     pub(crate) fn count(count: usize) -> Self {
         Self::Scalar(Scalar::new(count as i64))
     }
-
-    /// A buffer and a count of bytes, since OpenCL has no pointers into a buffer.
-    pub(crate) fn place(span: Span<'_, Buffer>) -> [Self; 2] {
-        [Self::Memory(span.buffer.memory.raw()), Self::count(span.offset)]
-    }
 }
 
 /// A kernel. Its arguments are part of it, so setting them and queueing it take a lock.
@@ -98,17 +86,15 @@ impl Function {
         lock(&self.0).raw()
     }
 
-    /// Queues `items` work-items in each dimension, in groups of `group`.
+    /// Sets the arguments, and keeps them so while `enqueue` queues the kernel.
     ///
     /// # Safety
     ///
-    /// `values` must fit the parameters, their buffers must live, and the kernel must stay inside
-    /// those.
-    pub(crate) unsafe fn launch<const N: usize>(
+    /// `values` must fit the parameters, and their buffers must live.
+    pub(crate) unsafe fn with_arguments(
         &self,
-        stream: &Stream,
-        (items, group): ([usize; N], [usize; N]),
         values: &[Value],
+        enqueue: impl FnOnce(cl_kernel) -> Result<()>,
     ) -> Result<()> {
         let kernel = lock(&self.0);
         for (index, value) in (0..).zip(values) {
@@ -133,12 +119,6 @@ impl Function {
                 set => set.doing("passing an argument")?,
             }
         }
-        let (raw, items, group) = (kernel.raw(), items.as_ptr(), group.as_ptr());
-        // SAFETY: the caller's promise, and both arrays have `N` numbers.
-        stream.submit("running a kernel", |queue| unsafe {
-            enqueue_nd_range_kernel(queue, raw, N as u32, null(), items, group, 0, null())
-        })?;
-        stream.device.counts.launches.fetch_add(1, Relaxed);
-        Ok(())
+        enqueue(kernel.raw())
     }
 }

@@ -18,7 +18,7 @@ pub(crate) fn parse(text: &str) -> Result<Module, String> {
                 target =
                     name.trim_end_matches('a').strip_prefix("sm_").and_then(|n| n.parse().ok());
             }
-            [".address_size", "64"] => {}
+            [".address_size", "64"] | [".minnctapersm", _] => {}
             _ => rest.extend([line, "\n"]),
         }
     }

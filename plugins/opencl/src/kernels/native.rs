@@ -7,11 +7,11 @@ use opencl3::kernel as cl;
 use opencl3::memory::{self, CL_BUFFER_CREATE_TYPE_REGION};
 use opencl3::types::cl_buffer_region;
 
+use crate::buffer::Buffer;
 use crate::device::Device;
 use crate::discovery::{Info, value};
 use crate::driver::{Doing, Handle};
-use crate::memory::Buffer;
-use crate::program::{Function, Program, Value};
+use crate::program::{Function, Value};
 use crate::stream::Stream;
 
 pub(crate) struct Native {
@@ -28,7 +28,7 @@ impl Native {
     pub(super) fn compile(device: &Device, source: &KernelSource, options: &str) -> Result<Self> {
         let code = std::str::from_utf8(&source.code)
             .map_err(|_| Error::compile("the kernel is not UTF-8", "give OpenCL C as text"))?;
-        let program = Program::build(device, code, &format!("-cl-kernel-arg-info {options}"))?;
+        let program = device.build(code, &format!("-cl-kernel-arg-info {options}"))?;
         let function = program.function(&source.name)?;
         let takes_shared = check_signature(&function, source)?;
         let ask = |name| {
@@ -80,7 +80,7 @@ impl Native {
         let items = std::array::from_fn(|side| launch.grid[side] as usize * block[side]);
         // SAFETY: whoever compiled the kernel vouched for its code and its signature, and the host
         // has matched the arguments to that. The driver keeps the ranges until the work ends.
-        unsafe { self.function.launch(stream, (items, block), &values) }
+        unsafe { stream.launch(&self.function, (items, block), &values) }
     }
 
     /// The driver would refuse these too, but as a fault that counts against the device.

@@ -8,10 +8,11 @@ use std::sync::Arc;
 use hotbay_plugin_api::portable::Packer;
 use hotbay_plugin_api::{Args, Form, KernelSource, Kernels, Language, Launch, Result};
 
-use crate::memory::Buffer;
+use crate::backend::OpenCl;
+use crate::buffer::{Buffer, place};
+use crate::loops;
 use crate::program::{Function, Value};
 use crate::stream::Stream;
-use crate::{OpenCl, loops};
 use native::Native;
 
 pub(crate) enum Kernel {
@@ -45,7 +46,7 @@ impl Kernels for OpenCl {
             Kernel::Portable { function, packer, reduces } => (function, packer, *reduces),
             Kernel::Native(native) => return native.launch(stream, launch, args),
         };
-        let mut values = packer.pack(args, Value::Scalar, Value::place);
+        let mut values = packer.pack(args, Value::Scalar, place);
         let Launch { rows, cols, .. } = *launch;
         // SAFETY: whoever compiled the kernel vouched for its body. The host has matched the
         // arguments to its signature, from which `source` made the parameters.

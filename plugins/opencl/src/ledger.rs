@@ -26,15 +26,23 @@ impl Command {
     ) -> Result<Self> {
         let event = enqueue(queue.raw()).doing(doing)?;
         // SAFETY: the driver gives the caller a reference to each command's event.
-        Ok(Self { event: unsafe { Handle::new(event, cl::release_event) }, doing })
+        Ok(unsafe { Self::of(event, doing) })
     }
 
-    pub(super) fn raw(&self) -> cl_event {
+    /// # Safety
+    ///
+    /// `event` must be a reference that nothing else releases.
+    pub(crate) unsafe fn of(event: cl_event, doing: &'static str) -> Self {
+        // SAFETY: the caller's promise.
+        Self { event: unsafe { Handle::new(event, cl::release_event) }, doing }
+    }
+
+    pub(crate) fn raw(&self) -> cl_event {
         self.event.raw()
     }
 
     /// The command's state if it is positive, and else its result.
-    fn status(&self) -> Option<i32> {
+    pub(crate) fn status(&self) -> Option<i32> {
         discovery::value(
             &cl::get_event_data(self.raw(), cl::CL_EVENT_COMMAND_EXECUTION_STATUS).ok()?,
         )
@@ -49,7 +57,7 @@ impl Command {
 }
 
 /// Work whose end can be looked for.
-pub(super) trait Work {
+pub(crate) trait Work {
     /// How it ended; none while it has not.
     fn outcome(&self) -> Option<Result<()>>;
 }
@@ -67,7 +75,7 @@ impl Work for Command {
 }
 
 /// One stream's commands, numbered from 1.
-pub(super) struct Ledger<W = Command> {
+pub(crate) struct Ledger<W = Command> {
     /// How many are known to have ended.
     ended: u64,
     /// The rest, in order.
@@ -84,7 +92,7 @@ impl<W> Default for Ledger<W> {
 
 impl<W: Work> Ledger<W> {
     /// Returns the command's number.
-    pub(super) fn add(&mut self, command: Arc<W>) -> u64 {
+    pub(crate) fn add(&mut self, command: Arc<W>) -> u64 {
         // So that a stream that is never waited for holds no more than what is in flight.
         self.catch_up();
         self.pending.push_back(command);
@@ -92,7 +100,7 @@ impl<W: Work> Ledger<W> {
     }
 
     /// Whether the commands up to number `last` have ended, and then the first failure among them.
-    pub(super) fn progress(&mut self, last: u64) -> Result<Progress> {
+    pub(crate) fn progress(&mut self, last: u64) -> Result<Progress> {
         self.catch_up();
         match &self.failure {
             _ if self.ended < last && !self.pending.is_empty() => Ok(Progress::Pending),
