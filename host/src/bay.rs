@@ -60,6 +60,7 @@ pub(crate) use cells::{BufferCell, Command, KernelCell, Region};
 pub(crate) use device::Device;
 pub(crate) use direct::Pin;
 pub(crate) use queue::Queue;
+pub(crate) use release::WAIT_FOR_TRIM;
 pub(crate) use serving::ServingGuard;
 
 use crate::backend::ListedDevice;

@@ -84,6 +84,8 @@ codes! {
     STUB_DRIVER = "stub-driver", Unavailable;
     /// The driver is older than the backend needs.
     DRIVER_TOO_OLD = "driver-too-old", Unavailable;
+    /// The driver does not start in a process that was forked after its parent had started it.
+    FORKED = "forked", Unavailable;
     /// No device is there, or none fits.
     NO_DEVICE = "no-device", Unavailable;
     /// The device is unusable until the process restarts.

@@ -67,8 +67,9 @@ def tests(machine: Machine) -> str:
 
 
 def conformance(machine: Machine) -> str:
-    small = ["--small", "--timeout", "600"] if machine.simulated else []
-    return quoted(machine.run(machine.hotbay, "check", *small, machine.plugin))
+    # One check that hangs must leave the others some of the step's time.
+    options = ["--small", "--timeout=600"] if machine.simulated else ["--timeout=45"]
+    return quoted(machine.run(machine.hotbay, "check", *options, machine.plugin))
 
 
 def large_swap(machine: Machine) -> str:
@@ -88,8 +89,10 @@ def sanitizer(machine: Machine) -> str:
         raise NotRun("It needs `compute-sanitizer` and NVIDIA's own driver.")
     # The backend handles the driver's errors, such as for an attribute that it no longer has.
     options = ["--error-exitcode=1", "--target-processes=all", "--report-api-errors=no"]
+    # A pooled block may be larger than its buffer, and would hide a small overrun.
+    config = ["--config", str(machine.write_config("unpooled.json", pool_bytes=0))]
     outputs = [
-        machine.run(program, f"--tool={tool}", *options, machine.hotbay, *KNOWN_ANSWERS)
+        machine.run(program, f"--tool={tool}", *options, machine.hotbay, *KNOWN_ANSWERS, *config)
         for tool in ("memcheck", "racecheck")
     ]
     return "\n\n".join(quoted(output, 1) for output in outputs)

@@ -60,7 +60,11 @@ class Machine:
                 settings[key] = os.path.abspath(named)
         if ptxas := os.environ.get("HOTBAY_TEST_PTXAS") or self.tool("ptxas"):
             self.environment["HOTBAY_TEST_PTXAS"] = ptxas
-        self.config = scratch / "config.json"
+        self.settings = settings
+        self.config = self.write_config("config.json")
+        self.environment["HOTBAY_CONFIG"] = str(self.config)
+
+    def write_config(self, name: str, **more_settings: int) -> Path:
         host = {
             "plugin_dirs": ["plugins"],
             "cache_dir": "cache",
@@ -69,10 +73,11 @@ class Machine:
             # The conformance suite runs the cases, and a health check would disturb the timings.
             "trial_seconds": 0,
             "health_seconds": 1000,
-            "plugins": {"cuda": {"config": settings}},
+            "plugins": {"cuda": {"config": {**self.settings, **more_settings}}},
         }
-        self.config.write_text(json.dumps(host), encoding="utf-8")
-        self.environment["HOTBAY_CONFIG"] = str(self.config)
+        file = self.scratch / name
+        file.write_text(json.dumps(host), encoding="utf-8")
+        return file
 
     def tool(self, name: str) -> str | None:
         """One of the toolkit's programs, from PATH, a toolkit or a wheel."""

@@ -15,15 +15,16 @@ fn square(stream: &Stream) {
 
 #[test]
 fn the_built_in_kernel_stands_in_when_cublas_declines() {
-    for (function, status, health) in [
-        ("cublasCreate_v2", 1, Health::Degraded),
-        ("cublasGemmStridedBatchedEx", 3, Health::Degraded),
-        ("cublasGemmStridedBatchedEx", 15, Health::Healthy),
+    // What may be a lack of memory is tried again, once the pool is empty.
+    for (function, status, tries, health) in [
+        ("cublasCreate_v2", 1, 2, Health::Degraded),
+        ("cublasGemmStridedBatchedEx", 3, 2, Health::Degraded),
+        ("cublasGemmStridedBatchedEx", 15, 1, Health::Healthy),
     ] {
         let rig = Rig::simulated(json!({"fail": [{"function": function, "code": status}]}));
         let hosted = rig.start(json!({"use_cublas": true}));
         square(&hosted.stream());
-        assert_eq!((rig.calls(function), rig.calls("cuLaunchKernel")), (1, 1));
+        assert_eq!((rig.calls(function), rig.calls("cuLaunchKernel")), (tries, 1));
         hosted.host.accelerators().refresh().unwrap();
         assert_eq!(hosted.gpu().health().status, health, "{function} gave {status}");
     }

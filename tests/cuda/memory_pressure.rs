@@ -2,6 +2,7 @@
 
 use hotbay::Code;
 use hotbay_plugin_api::{Health, MemoryKind};
+use hotbay_test_support::{Background, wait_until};
 use serde_json::json;
 
 use crate::rig::{Rig, WILD_ADD};
@@ -125,4 +126,22 @@ fn the_pool_is_given_back_before_a_trial_begins() {
     hosted.wait_for(json!({"event": "swap-failed"}));
     assert_eq!(rig.report()["bytes"], 0);
     rig.forgive_misuse();
+}
+
+#[test]
+fn a_call_waits_for_memory_that_another_thread_is_giving_back() {
+    let machine = json!({"devices": [{"memory": 8 * MIB}], "headroom": 2 * MIB});
+    let rig = Rig::simulated(machine.clone());
+    let hosted = rig.start(json!({}));
+    let (gpu, stream) = (hosted.gpu(), hosted.stream());
+    let (x, mut out) = (stream.upload(&[2_u8]).unwrap(), stream.alloc(1).unwrap());
+    drop(stream.alloc::<u8>(7 * MIB).unwrap());
+    rig.script(json!({"headroom": 2 * MIB, "hang": ["cuMemFree_v2"]}));
+    let trimming = Background::start(move || gpu.trim_pool());
+    wait_until("the pool is being emptied", || rig.calls("cuMemFree_v2") == 1);
+    // The first op of a type loads a module, for which there is no room yet.
+    let adding = Background::start(move || stream.add(&x, &x, &mut out));
+    wait_until("the module has found no room", || rig.calls("cuModuleLoadDataEx") >= 1);
+    rig.script(machine);
+    assert_eq!((adding.join(), trimming.join()), (Ok(()), Ok(())));
 }

@@ -14,7 +14,7 @@ const PTX: &str = include_str!("../cuda/rig/reverse.ptx");
 
 #[derive(Deserialize, PartialEq)]
 pub struct Job {
-    kind: String,
+    pub kind: String,
     data_type: DataType,
     rows: usize,
     cols: usize,

@@ -23,8 +23,8 @@ struct Request {
 }
 
 /// The latest job stays prepared, since it is asked for several times.
-fn time(stream: &Stream, prepared: &mut Option<(Job, Work)>, line: &str) -> Result<f64> {
-    let Request { job, calls } = serde_json::from_str(line)?;
+fn time(stream: &Stream, prepared: &mut Option<(Job, Work)>, request: Request) -> Result<f64> {
+    let Request { job, calls } = request;
     if prepared.take_if(|(own, _)| *own != job).is_some() {
         stream.context().accelerator().trim_pool()?;
     }
@@ -46,14 +46,27 @@ fn time(stream: &Stream, prepared: &mut Option<(Job, Work)>, line: &str) -> Resu
     Ok(seconds / f64::from(calls))
 }
 
+/// Without cuBLAS the products would be timed on the built-in kernel, with no word of it.
+fn cublas_serves(host: &Host, stream: &Stream) -> Result<bool> {
+    stream.context().accelerator().check_known_answers()?;
+    host.accelerators().refresh()?;
+    let mut plugins = host.status().plugins.into_iter();
+    Ok(plugins.any(|it| it.metrics.backend.get("cublas_calls").is_some_and(|&calls| calls > 0.0)))
+}
+
 fn main() -> Result<()> {
     hotbay::probe_hook();
     let config = std::env::args_os().nth(1).ok_or("give the host's config file")?;
     let host = Host::builder().config_file(config).start()?;
     let stream = host.accelerators().by_id("cuda:0")?.create_context()?.create_stream()?;
-    let mut prepared = None;
+    let (mut prepared, has_cublas) = (None, cublas_serves(&host, &stream)?);
     for line in std::io::stdin().lines() {
-        match time(&stream, &mut prepared, &line?) {
+        let request: Request = serde_json::from_str(&line?)?;
+        let timed = match request.job.kind == "matmul" && !has_cublas {
+            true => Err("cuBLAS was not found, or does not start".into()),
+            false => time(&stream, &mut prepared, request),
+        };
+        match timed {
             Ok(seconds) => println!("{}", json!({ "seconds": seconds })),
             Err(error) => println!("{}", json!({ "error": error.to_string() })),
         }

@@ -24,6 +24,9 @@ use crate::error::Result;
 use crate::sync::AtomicUsize;
 use crate::time_limit::TimeLimit;
 
+/// How long a swap waits for a generation to trim its pools.
+pub(crate) const WAIT_FOR_TRIM: Duration = Duration::from_secs(2);
+
 /// Memory is being given back. Until this is dropped, an allocation that finds no room waits.
 pub(super) struct Freeing(Arc<Bay>);
 
@@ -217,6 +220,7 @@ impl Bay {
     pub(crate) fn trim_pools(self: &Arc<Self>, only: Option<&Device>) -> Result<()> {
         let serving = self.serving()?;
         self.sweep();
+        let _freeing = self.begin_freeing();
         match only {
             Some(device) => serving.trim_pool(serving.handle_of(device)?),
             None => serving.trim_pools(),
@@ -228,15 +232,14 @@ impl Bay {
         Freeing(self.clone())
     }
 
-    /// Has the release poller trim the pools of a generation that has just been replaced, since its
-    /// successor cannot use that memory.
-    pub(super) fn trim_replaced(&self, old: ServingGuard, freeing: Freeing) {
-        let mut freeing = Some(freeing);
+    /// Trims the pools of a generation that has just been replaced, since its successor cannot use
+    /// that memory. That may wait for the device, so it happens on a thread of its own.
+    pub(super) fn trim_replaced(old: &Arc<Serving>, freeing: Freeing) {
+        let (trimmed, kept_loaded) = (ServingGuard::new(old), ServingGuard::new(old));
         // With no thread to be had, or after a failure, the memory goes when the generation stops.
-        let _ = self.releases.add(move || {
-            let _ = old.trim_pools();
-            freeing.take();
-            true
+        let _ = crate::sync::spawn("hotbay-trim", move || {
+            let _ = TimeLimit::new(WAIT_FOR_TRIM).run("freeing", move |_| trimmed.trim_pools());
+            drop((freeing, kept_loaded));
         });
     }
 

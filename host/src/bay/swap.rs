@@ -17,7 +17,6 @@ use std::time::Duration;
 
 use super::Bay;
 use super::gate::Position;
-use super::serving::ServingGuard;
 use crate::backend::{Handle, Instance, ListedDevice};
 use crate::error::Result;
 use crate::observe::Swap;
@@ -126,7 +125,7 @@ impl Bay {
         drop(register);
         let trimming = self.begin_freeing();
         attempt.closing.reopen();
-        self.trim_replaced(ServingGuard::new(&attempt.old), trimming);
+        Self::trim_replaced(&attempt.old, trimming);
 
         self.devices.take_listing(&next, std::mem::take(&mut rebuilt.listing));
         let old_buffers = old_buffers.into_iter().map(Handle::Buffer);

@@ -49,7 +49,15 @@ impl Blas {
         let search = || {
             let files =
                 search::candidates("cublas", self.newest_major, self.environment.as_deref());
-            let found = files.iter().find_map(|file| Cublas::open(file).ok());
+            // A file that has a whole path is there, so its failure is worth a word.
+            let open = |file: &PathBuf| {
+                let opened = Cublas::open(file);
+                if let (Err(reason), true) = (&opened, file.is_absolute()) {
+                    tracing::warn!("a cuBLAS was passed over: {reason}");
+                }
+                opened.ok()
+            };
+            let found = files.iter().find_map(open);
             if found.is_none() {
                 tracing::info!("cuBLAS was not found, so matmul is slower; see `cublas_library`");
             }
@@ -92,7 +100,7 @@ impl Blas {
     pub(crate) fn start(&self, context: &Arc<Context>, pool: &Pool) -> Result<Option<Handle>> {
         let Some(library) = self.library() else { return Ok(None) };
         let mut started = library.start(context)?;
-        if started.is_err() && pool.usage().pooled > 0 {
+        if started.is_err() {
             pool.release_spares();
             started = library.start(context)?;
         }

@@ -73,7 +73,7 @@ impl Compiler {
         })?;
 
         let mut native_options = target.options(&config.nvrtc_options);
-        let folders = nvrtc.header_folders.iter();
+        let folders = nvrtc.header_folders().into_iter();
         native_options.extend(folders.map(|folder| format!("-I{}", folder.display())));
         if !config.nvrtc_options.is_empty() {
             nvrtc.try_options(&native_options).map_err(|error| {

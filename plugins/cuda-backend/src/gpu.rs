@@ -70,12 +70,6 @@ impl Gpu {
         self.pool.with_room(|| self.built_ins.get(&self.context, hardware, data_type))
     }
 
-    /// Gives back all that is kept only for reuse.
-    pub(crate) fn trim(&self) {
-        let _workspaces = std::mem::take(&mut *lock(&self.workspaces));
-        self.pool.release_spares();
-    }
-
     /// Why cuBLAS is not serving, if it is not. If it failed to start, it gets another try.
     pub(crate) fn blas_trouble(&self) -> Result<Option<String>> {
         if self.blas.has_failed_to_start()

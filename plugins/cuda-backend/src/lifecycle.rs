@@ -27,7 +27,7 @@ impl Backend for Cuda {
     }
 
     fn stop(&self, _: &Cancel) -> Result<()> {
-        self.gpus().for_each(|gpu| gpu.trim());
+        self.gpus().for_each(|gpu| gpu.pool.release_spares());
         Ok(())
     }
 

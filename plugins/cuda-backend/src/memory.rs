@@ -42,7 +42,7 @@ impl Memory for Cuda {
 
     fn trim_pool(&self, device: u32) -> Result<()> {
         if let Some(gpu) = self.device(device)?.if_used() {
-            gpu.trim();
+            gpu.pool.release_spares();
         }
         Ok(())
     }

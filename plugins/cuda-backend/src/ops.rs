@@ -93,7 +93,7 @@ fn try_cublas(stream: &mut Stream, op: &Matmul<CUdeviceptr>) -> Result<bool> {
     // SAFETY: the stream lives; see `buffer::address` for the matrices.
     let queue = || stream.submit(what, |raw| unsafe { gemm.queue(handle, raw) });
     let mut outcome = queue()?;
-    if matches!(outcome, Outcome::NoRoom) && gpu.pool.usage().pooled > 0 {
+    if matches!(outcome, Outcome::NoRoom) {
         gpu.pool.release_spares();
         outcome = queue()?;
     }

@@ -21,6 +21,8 @@ pub(crate) struct Pool {
     all_unified: bool,
     /// Never held during a driver call.
     state: Mutex<State>,
+    /// Held while spares go back to the driver, so that whoever needs their room can wait for it.
+    releasing: Mutex<()>,
 }
 
 /// In bytes.
@@ -100,7 +102,7 @@ impl Pool {
     ) -> Self {
         let (context, shared) = (Arc::clone(context), Arc::clone(shared));
         let state = State { is_all_in_host: all_unified || is_integrated, ..State::default() };
-        Self { context, shared, all_unified, state: Mutex::new(state) }
+        Self { context, shared, all_unified, state: Mutex::new(state), releasing: Mutex::default() }
     }
 
     fn limit(&self) -> u64 {
@@ -143,7 +145,7 @@ impl Pool {
     #[inline]
     pub(crate) fn with_room<T>(&self, attempt: impl Fn() -> Result<T>) -> Result<T> {
         match attempt() {
-            Err(error) if error.kind() == ErrorKind::OutOfMemory && self.usage().pooled > 0 => {
+            Err(error) if error.kind() == ErrorKind::OutOfMemory => {
                 self.release_spares();
                 attempt()
             }
@@ -177,7 +179,7 @@ impl Pool {
     /// Releases the oldest spares until the pool and the device are within their limits.
     pub(crate) fn trim(&self) {
         let (most, limit) = (self.shared.pool_bytes(), self.limit());
-        self.release_each(|state| {
+        let excess = |state: &State| {
             let Usage { used, pooled, pooled_on_device, pooled_in_host, .. } = state.usage;
             let is_full = most.is_some_and(|most| pooled > most);
             if is_full || pooled_on_device > limit.saturating_sub(used) {
@@ -186,15 +188,21 @@ impl Pool {
             (most.is_none() && pooled_in_host > KEPT_IN_HOST).then_some(())?;
             let oldest = state.spares.iter().find(|(_, block)| state.in_host(block) > 0);
             oldest.map(|(&serial, _)| serial)
-        });
+        };
+        let is_over = excess(&lock(&self.state)).is_some();
+        if is_over {
+            self.release_each(excess);
+        }
     }
 
+    /// When it returns, the spares that another thread was releasing have gone too.
     pub(crate) fn release_spares(&self) {
         self.release_each(|state| state.spares.keys().next().copied());
     }
 
     /// Releases the spares whose serial numbers `next` gives, until it gives none.
     fn release_each(&self, next: impl Fn(&State) -> Option<u64>) {
+        let _releasing = lock(&self.releasing);
         let mut state = lock(&self.state);
         let mut released = Vec::new();
         while let Some(serial) = next(&state) {

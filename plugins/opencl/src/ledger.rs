@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use hotbay_plugin_api::{Error, Progress, Result};
+use opencl3::error_codes::CL_INVALID_VALUE;
 use opencl3::event as cl;
 use opencl3::types::{cl_command_queue, cl_event};
 
@@ -42,16 +43,15 @@ impl Command {
     }
 
     /// The command's state if it is positive, and else its result.
-    pub(crate) fn status(&self) -> Option<i32> {
-        discovery::value(
-            &cl::get_event_data(self.raw(), cl::CL_EVENT_COMMAND_EXECUTION_STATUS).ok()?,
-        )
+    pub(crate) fn status(&self) -> Answer<i32> {
+        let answer = cl::get_event_data(self.raw(), cl::CL_EVENT_COMMAND_EXECUTION_STATUS)?;
+        discovery::value(&answer).ok_or(CL_INVALID_VALUE)
     }
 
     /// Waits for it, however long it takes.
     pub(crate) fn finish(&self) -> Result<()> {
         cl::wait_for_events(&[self.raw()]).map_err(|status| {
-            failure(self.doing, self.status().filter(|&own| own < 0).unwrap_or(status))
+            failure(self.doing, self.status().ok().filter(|&own| own < 0).unwrap_or(status))
         })
     }
 }
@@ -64,7 +64,7 @@ pub(crate) trait Work {
 
 impl Work for Command {
     fn outcome(&self) -> Option<Result<()>> {
-        match self.status() {
+        match self.status().ok() {
             Some(1..) => None,
             Some(cl::CL_COMPLETE) => Some(Ok(())),
             Some(status) => Some(Err(failure(self.doing, status))),

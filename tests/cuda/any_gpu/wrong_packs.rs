@@ -76,6 +76,20 @@ mod needs_nvidia {
 
     #[test]
     #[ignore = "needs NVRTC; .ci/cuda installs it"]
+    fn a_body_that_returns_early_gives_what_it_gives_on_the_cpu() {
+        let rig = Rig::any();
+        let hosted = rig.start(json!({"use_nvrtc": true}));
+        let source = KernelSource::map("if (i % 3) return; out = i").output::<u32>("out");
+        let [got, wanted] = on_both(&hosted, |stream| {
+            let mut out = stream.upload(&[7_u32; 64]).unwrap();
+            stream.run(&compile(&stream, &source).unwrap(), 64, args![&mut out]).unwrap();
+            stream.download(&out).unwrap()
+        });
+        assert_eq!(got, wanted);
+    }
+
+    #[test]
+    #[ignore = "needs NVRTC; .ci/cuda installs it"]
     fn portable_reductions_of_any_shape_and_alignment_agree_with_the_cpu() {
         let rig = Rig::any();
         let hosted = rig.start(json!({"use_nvrtc": true, "pool_bytes": 0}));

@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 use std::env;
 use std::path::PathBuf;
 
-const VARIABLES: [&str; 9] = [
+const VARIABLES: [&str; 11] = [
     "HOTBAY_PLUGINS",
     "HOTBAY_CONFIG",
     "HOTBAY_CACHE_DIR",
@@ -17,6 +17,8 @@ const VARIABLES: [&str; 9] = [
     "NVIDIA_VISIBLE_DEVICES",
     "CUDA_HOME",
     "CUDA_PATH",
+    "VIRTUAL_ENV",
+    "CONDA_PREFIX",
     "OPENCL_DYLIB_PATH",
     "OCL_ICD_VENDORS",
 ];

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use hotbay_plugin_api::SwapMode;
 
 use super::Keeper;
+use crate::bay::WAIT_FOR_TRIM;
 use crate::catalog::Candidate;
 use crate::error::{Code, Error, Result};
 use crate::observe::{EventKind, Swap};
@@ -14,9 +15,6 @@ use crate::supervisor::failures::Circumstances;
 use crate::supervisor::generation::Generation;
 use crate::supervisor::plan::Plan;
 use crate::time_limit::TimeLimit;
-
-/// How long a swap waits for the serving generation to trim its pools.
-const WAIT_FOR_TRIM: Duration = Duration::from_secs(2);
 
 impl Keeper {
     /// Gives `candidate` a new generation, in place of the current one if there is one.

@@ -34,11 +34,31 @@ HB_INTEGER(int64, long long) HB_INTEGER(intptr, long long)
 
 const SIZES: &CStr = c"namespace std { using ::size_t; using ::ptrdiff_t; }\n";
 
+/// The folders of NVIDIA's headers for the NVRTC in `folder`. PyTorch's wheels lack some, such as
+/// those behind `mma.h`. Then the first of `toolkits` that is of the same major release adds its own.
+pub(super) fn folders(
+    folder: Option<&Path>,
+    major: u32,
+    mut toolkits: impl Iterator<Item = PathBuf>,
+) -> Vec<PathBuf> {
+    let mut found = folder.map(folders_beside).unwrap_or_default();
+    let is_same_release = |root: &PathBuf| {
+        let header = std::fs::read_to_string(root.join("include/cuda.h"));
+        header.is_ok_and(|text| text.contains(&format!("#define CUDA_VERSION {major}")))
+    };
+    if !found.iter().any(|it| it.join("crt/mma.h").exists())
+        && let Some(root) = toolkits.find(is_same_release)
+    {
+        found.extend(folders_beside(&root.join("lib")));
+    }
+    found
+}
+
 /// The folders of NVIDIA's headers that belong to the NVRTC in `folder`.
 ///
 /// A toolkit and the wheels of CUDA 13 have one `include`, one or two levels up. The wheels of CUDA
 /// 12 have one each.
-pub(super) fn folders_beside(folder: &Path) -> Vec<PathBuf> {
+fn folders_beside(folder: &Path) -> Vec<PathBuf> {
     let places = [
         "include",
         "include/cccl",
@@ -51,4 +71,34 @@ pub(super) fn folders_beside(folder: &Path) -> Vec<PathBuf> {
     };
     let roots = folder.ancestors().skip(1).take(2);
     roots.flat_map(|root| places.map(|place| root.join(place))).filter(is_nvidias).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_toolkit_of_the_same_release_supplies_what_the_wheels_lack() {
+        let root = tempfile::tempdir().unwrap();
+        let at = |path: &str| root.path().join(path);
+        let write = |path: &str, text: &str| {
+            std::fs::create_dir_all(at(path).parent().unwrap()).unwrap();
+            std::fs::write(at(path), text).unwrap();
+        };
+        write("nvidia/cu13/include/cuda_fp16.h", "");
+        for (toolkit, version) in [("older", 12080), ("same", 13010)] {
+            write(&format!("{toolkit}/include/cuda.h"), &format!("#define CUDA_VERSION {version}"));
+            write(&format!("{toolkit}/include/crt/mma.h"), "");
+        }
+        let found = || {
+            folders(
+                Some(&at("nvidia/cu13/lib")),
+                13,
+                ["absent", "older", "same"].map(at).into_iter(),
+            )
+        };
+        assert_eq!(found(), ["nvidia/cu13/include", "same/include"].map(at));
+        write("nvidia/cu13/include/crt/mma.h", "");
+        assert_eq!(found(), [at("nvidia/cu13/include")]);
+    }
 }

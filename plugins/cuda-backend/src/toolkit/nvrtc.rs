@@ -5,10 +5,11 @@
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::path::{Path, PathBuf};
 use std::ptr::{null, null_mut};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use hotbay_plugin_api::{ComputeCapability, Error, Result};
 
-use super::headers;
+use super::{headers, search};
 use crate::loader::{self, functions};
 use crate::version::Version;
 
@@ -84,12 +85,11 @@ pub(crate) struct Nvrtc {
     api: Api,
     pub(crate) version: Version,
     archs: Vec<c_int>,
-    /// The folders of NVIDIA's headers that came with it.
-    pub(crate) header_folders: Vec<PathBuf>,
+    folder: Option<PathBuf>,
 }
 
 impl Nvrtc {
-    /// The first of `files` that compiles for such a device, or what was wrong with each that opened.
+    /// The first of `files` that compiles for such a device, or what was wrong with each.
     pub(crate) fn first_that_serves(
         files: &[PathBuf],
         device: ComputeCapability,
@@ -97,12 +97,19 @@ impl Nvrtc {
     ) -> Result<(Self, Target), Vec<String>> {
         let mut objections = Vec::new();
         for file in files {
-            let Ok(nvrtc) = Self::open(file) else { continue };
+            let nvrtc = match Self::open(file) {
+                Ok(nvrtc) => nvrtc,
+                // A bare name is only a guess, but a whole path is of a file that is there.
+                Err(reason) => {
+                    objections.extend(file.is_absolute().then_some(reason));
+                    continue;
+                }
+            };
             let objection = match nvrtc.target(device, driver) {
                 None => format!(
                     "makes no code that a driver for CUDA {driver} runs at compute capability {device}"
                 ),
-                Some(target) => match nvrtc.try_options(&target.options(&[])) {
+                Some(target) => match nvrtc.try_compiling(target) {
                     Ok(()) => return Ok((nvrtc, target)),
                     Err(error) => format!("cannot compile ({error})"),
                 },
@@ -136,9 +143,13 @@ impl Nvrtc {
                 false => format!("libnvrtc-builtins.so.{major}.{minor}"),
             }));
         }
-        let header_folders = folder.as_deref().map(headers::folders_beside).unwrap_or_default();
         let version = Version { major: major as u32, minor: minor as u32 };
-        Ok(Self { api, version, archs, header_folders })
+        Ok(Self { api, version, archs, folder })
+    }
+
+    /// The folders of NVIDIA's headers that suit it.
+    pub(crate) fn header_folders(&self) -> Vec<PathBuf> {
+        headers::folders(self.folder.as_deref(), self.version.major, search::toolkits())
     }
 
     /// `None` if it can make nothing that this driver runs on such a device.
@@ -152,6 +163,17 @@ impl Nvrtc {
         }
         (self.version.major <= driver.major && arch / 10 == device.major)
             .then_some(Target::Cubin(arch))
+    }
+
+    /// A compilation takes up to 0.2 s, so the library that last passed is not tried again.
+    fn try_compiling(&self, target: Target) -> Result<()> {
+        static PASSED: AtomicUsize = AtomicUsize::new(0);
+        let identity = self.api.nvrtcVersion as usize;
+        if PASSED.load(Relaxed) != identity {
+            self.try_options(&target.options(&[]))?;
+            PASSED.store(identity, Relaxed);
+        }
+        Ok(())
     }
 
     /// Compiles an empty kernel.

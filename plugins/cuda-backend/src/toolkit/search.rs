@@ -5,16 +5,24 @@ use std::path::{Path, PathBuf};
 /// The oldest major release that the backend uses.
 const OLDEST: u32 = crate::version::OLDEST.major;
 
+fn variables(names: [&str; 2]) -> impl Iterator<Item = PathBuf> {
+    names.map(std::env::var_os).into_iter().flatten().map(PathBuf::from)
+}
+
+/// Where a whole toolkit may be.
+pub(super) fn toolkits() -> impl Iterator<Item = PathBuf> {
+    let named = variables(["CUDA_HOME", "CUDA_PATH"]).filter(|root| root.is_absolute());
+    named.chain(["/usr/local/cuda".into()])
+}
+
 /// The files that may hold the library `name`, in the order to try them: those of `environment`
 /// first, and within each group from the major release `newest` down.
 pub(crate) fn candidates(name: &str, newest: u32, environment: Option<&Path>) -> Vec<PathBuf> {
-    let variables = |names: [&str; 2]| names.map(std::env::var_os).into_iter().flatten();
-    let active = variables(["VIRTUAL_ENV", "CONDA_PREFIX"]).map(PathBuf::from);
-    let toolkits = variables(["CUDA_HOME", "CUDA_PATH"]).map(PathBuf::from);
+    let active = variables(["VIRTUAL_ENV", "CONDA_PREFIX"]);
     // The toolkit's installer for Windows puts it on PATH, which the loader is not let search.
     let path = std::env::var_os("PATH").filter(|_| cfg!(windows)).unwrap_or_default();
     let others: Vec<_> = (active.flat_map(|root| environment_folders(&root)))
-        .chain(toolkits.chain(["/usr/local/cuda".into()]).flat_map(|root| library_folders(&root)))
+        .chain(toolkits().flat_map(|root| library_folders(&root)))
         .chain(std::env::split_paths(&path))
         .collect();
     let named = environment.map(environment_folders).unwrap_or_default();
