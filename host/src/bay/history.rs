@@ -116,6 +116,10 @@ struct State {
     failures_told: u64,
     /// How many failures there have been.
     failures: u64,
+    /// The last command before the stream was last found idle. That wait took any failure from the
+    /// backend. Such a command may be settled later, if it waited for another stream, and it
+    /// must not set `is_failing` then, since no wait would clear that again.
+    taken_up_to: u64,
 }
 
 /// What came of trying to settle a stream's first segment.
@@ -234,6 +238,7 @@ impl History {
         if let (Err(error), false) = (&outcome, self.is_failing()) {
             self.note_failure(&mut state, error);
         }
+        state.taken_up_to = last;
         self.is_failing.store(false, Release);
     }
 
@@ -279,7 +284,7 @@ impl History {
         } else {
             state.log.drain(..entries);
         }
-        if let Some(failure) = failure {
+        if let Some(failure) = failure.filter(|_| checkpoint.number > state.taken_up_to) {
             self.note_failure(&mut state, failure);
         }
         if state.segments.is_empty() {

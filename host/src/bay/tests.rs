@@ -209,6 +209,30 @@ fn no_read_returns_the_result_of_failed_work() {
     assert_reached(&[&reached.failures, &reached.cross_stream_waits, &reached.busy_swaps]);
 }
 
+/// A stream can be idle before its work is settled, while another thread settles what it waited for.
+#[test]
+fn a_failure_is_told_once_and_the_stream_goes_on_whoever_settles_first() {
+    let reached = explore(|rig| {
+        let [first, second] = [(); 2].map(|()| rig.context.create_stream().unwrap());
+        let [mut from, mut to] = [(); 2].map(|()| rig.context.alloc::<u32>(LEN).unwrap());
+        for value in 0..8 {
+            first.fill(&mut from, value).unwrap();
+            second.copy(&from, &mut to).unwrap();
+            second.fill(&mut to, POISON).unwrap();
+            thread::scope(|scope| {
+                scope.spawn(|| {
+                    (0..below(60)).for_each(|_| thread::yield_now());
+                    first.synchronize().unwrap();
+                });
+                assert_eq!(*second.synchronize().unwrap_err().code(), Code::BACKEND_FAULT);
+            });
+            second.fill(&mut to, value).unwrap();
+            assert_eq!(second.download(&to), Ok(vec![value; LEN]));
+        }
+    });
+    assert_reached(&[&reached.failures, &reached.cross_stream_waits]);
+}
+
 #[test]
 fn a_swap_that_is_cancelled_at_any_moment_loses_nothing() {
     let reached = explore(|rig| {
