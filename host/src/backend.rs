@@ -3,21 +3,22 @@
 //! This is the only module of the library that calls the ABI. The modules above it use the typed
 //! handles and the [`Command`] that are defined here.
 
-mod calls;
 mod command;
 mod crashes;
 mod handles;
-mod handover;
 mod image;
 mod instance;
+#[cfg(unix)]
+mod isolation;
+mod local;
 mod raw;
+mod reports;
 mod services;
 mod sinks;
 mod staging;
-mod submit;
 mod tables;
+mod worker_terms;
 
-pub(crate) use calls::ListedDevice;
 pub(crate) use command::{
     Access, Argument, Command, LaunchSize, Matrix, Op, OpKind, Product, Repeat, Touch, Types,
 };
@@ -25,8 +26,12 @@ pub(crate) use crashes::{CrashWatch, ProgramCode};
 pub(crate) use handles::{
     BufferHandle, DeviceHandle, EventHandle, Handle, KernelHandle, Place, StreamHandle,
 };
-pub(crate) use handover::Description;
 pub(crate) use image::Image;
-pub(crate) use instance::{CallGuard, Ending, Instance};
+pub(crate) use instance::{CallGuard, Description, Instance};
+#[cfg(unix)]
+pub(crate) use isolation::serve_if_worker;
+pub(crate) use local::Ending;
 pub use raw::RawPlugin;
+pub(crate) use reports::ListedDevice;
 pub(crate) use staging::{Staged, Staging};
+pub(crate) use worker_terms::{Limits, Notice, WorkerTerms};

@@ -62,6 +62,7 @@ pub(crate) use direct::Pin;
 pub(crate) use queue::Queue;
 pub(crate) use release::WAIT_FOR_TRIM;
 pub(crate) use serving::ServingGuard;
+pub(crate) use swap::Held;
 
 use crate::backend::ListedDevice;
 use crate::error::{Error, Result};
@@ -109,6 +110,8 @@ pub(crate) struct Bay {
     pub(crate) compiling: Pool,
     /// The number of `Accelerator`s on this bay. Every other handle holds one.
     accelerators: AtomicUsize,
+    /// Only the host's own checks use it, so no kernel on it is the program's.
+    is_private: bool,
 }
 
 /// The right to queue work on the serving generation outside the bay's own streams. No handover
@@ -121,7 +124,16 @@ pub(crate) struct CheckPermit {
 impl Bay {
     /// `alarm` is called when a device is lost, or has had several faults.
     pub(crate) fn new(plugin: &str, alarm: impl Fn() + Send + Sync + 'static) -> Arc<Self> {
-        Arc::new(Self {
+        Arc::new(Self::with_alarm(plugin, alarm))
+    }
+
+    /// A bay for the checks that are made on a generation.
+    pub(crate) fn private(plugin: &str) -> Arc<Self> {
+        Arc::new(Self { is_private: true, ..Self::with_alarm(plugin, || {}) })
+    }
+
+    fn with_alarm(plugin: &str, alarm: impl Fn() + Send + Sync + 'static) -> Self {
+        Self {
             process: Process::current(),
             register: Arc::default(),
             devices: KnownDevices::new(plugin, Arc::new(alarm)),
@@ -139,13 +151,35 @@ impl Bay {
             is_bin_polled: AtomicBool::new(false),
             compiling: Pool::new(COMPILING_THREADS),
             accelerators: AtomicUsize::new(0),
-        })
+            is_private: false,
+        }
     }
 
     /// The running generation.
     pub(crate) fn serving(&self) -> Result<ServingGuard> {
         self.process.check()?;
         self.register.bypass().guard()
+    }
+
+    /// Asks the running generation a question that passes no gate. If that fails because an isolated
+    /// generation has made way for the next, the next is asked.
+    pub(crate) fn ask<T>(&self, question: impl Fn(&ServingGuard) -> Result<T>) -> Result<T> {
+        let mut serving = self.serving()?;
+        loop {
+            let answer = question(&serving);
+            if answer.is_ok() || !serving.is_down() {
+                return answer;
+            }
+            match self.register.enter().and_then(|register| register.guard()) {
+                Ok(next) if !next.is_same_as(&serving) => serving = next,
+                _ => return answer,
+            }
+        }
+    }
+
+    pub(crate) fn worker_pid(&self) -> Option<u32> {
+        let serving = self.register.bypass().serving.clone();
+        serving?.instance.worker_pid()
     }
 
     pub(crate) fn is_running(&self) -> bool {

@@ -14,6 +14,7 @@ mod argument;
 mod stream;
 mod view;
 
+mod frozen;
 mod kernel;
 mod lease;
 mod matmul;
@@ -31,6 +32,7 @@ pub use buffer::{Buffer, Slice, SliceMut};
 pub(crate) use cases::{Omitted, Runner, claimed_cases, unsupported_in_use};
 pub use context::Context;
 pub use event::StreamEvent;
+pub use frozen::Frozen;
 pub use kernel::{Extent, Grid, Kernel};
 pub use lease::Lease;
 pub use matmul::Matmul;

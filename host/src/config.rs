@@ -11,7 +11,7 @@ use std::sync::Arc;
 use serde_json::Value;
 
 pub(crate) use schema::{Problem, Schema, nearest};
-pub(crate) use settings::{Rollout, Settings};
+pub(crate) use settings::{Isolation, Rollout, Settings};
 pub(crate) use text::{MOST_DEPTH, decode};
 
 use crate::error::{Code, Error, Result};
@@ -26,6 +26,7 @@ pub(crate) struct Sources {
     pub(crate) document: Option<Document>,
     pub(crate) plugin_dirs: Vec<PathBuf>,
     pub(crate) policy: Option<Policy>,
+    pub(crate) isolation: Option<Isolation>,
     /// Unlike the others, it gives way to the config.
     pub(crate) remember_crashes: bool,
 }
@@ -110,6 +111,10 @@ impl Sources {
         let mut settings = Settings::from_value(value, &base, &mut problems);
         settings.file = file.map(Path::to_owned);
         settings.policy = self.policy.unwrap_or(settings.policy);
+        settings.isolation = self.isolation.unwrap_or(settings.isolation);
+        if cfg!(windows) {
+            problems.extend(settings.refuse_isolation());
+        }
         settings.remember_crashes.get_or_insert(self.remember_crashes);
         if !self.plugin_dirs.is_empty() {
             settings.plugin_dirs = Some(self.plugin_dirs.clone());

@@ -1,11 +1,15 @@
 //! What went wrong, and what to do about it.
 
+mod sent;
+
 use std::borrow::Cow;
 use std::fmt;
 use std::path::Path;
 
 use hotbay_plugin_api::ErrorKind;
 use serde::{Deserialize, Serialize};
+
+pub(crate) use sent::SentError;
 
 use crate::state::IllegalTransition;
 
@@ -112,6 +116,11 @@ codes! {
     UNAVAILABLE = "unavailable", Unavailable;
     /// The backend or its driver failed.
     BACKEND_FAULT = "backend-fault", Fault;
+    /// An isolated backend's worker ended before the work did. The work can be done again. The kind
+    /// is `Fault` if only the build can have caused it.
+    BACKEND_CRASHED = "backend-crashed", Unavailable;
+    /// The buffer was in a worker's own memory when the worker ended. Writing it again mends it.
+    BUFFER_LOST = "buffer-lost", Unavailable;
 }
 
 impl Code {
@@ -215,6 +224,11 @@ impl Error {
     /// What to do about it.
     pub fn help(&self) -> &str {
         &self.0.help
+    }
+
+    /// Whether it is a fault of one call's. A crash fails many calls at once, and is weighed once.
+    pub(crate) fn is_fault_of_call(&self) -> bool {
+        self.kind() == ErrorKind::Fault && *self.code() != Code::BACKEND_CRASHED
     }
 
     /// The state and the step, if this is [`Code::ILLEGAL_TRANSITION`].

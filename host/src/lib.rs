@@ -33,6 +33,7 @@ mod error;
 mod child;
 mod file;
 mod modules;
+mod probe;
 mod process;
 mod sync;
 
@@ -68,8 +69,8 @@ mod schemas;
 pub use backend::RawPlugin;
 pub use catalog::inspect;
 pub use compute::{
-    Accelerator, Arg, Buffer, Context, Extent, Grid, Kernel, Lease, Matmul, Slice, SliceMut,
-    Stream, StreamEvent, View, ViewMut,
+    Accelerator, Arg, Buffer, Context, Extent, Frozen, Grid, Kernel, Lease, Matmul, Slice,
+    SliceMut, Stream, StreamEvent, View, ViewMut,
 };
 pub use error::{Code, Error, Result};
 pub use host::{Accelerators, Builder, Host, Installed};

@@ -15,7 +15,6 @@ use hotbay_plugin_api::{ErrorKind, SwapMode};
 
 pub(crate) use child::own_probe_command;
 pub use child::probe_hook;
-pub(crate) use parent::ProbeCommand;
 pub(crate) use protocol::{Build, Serving, ServingDevice};
 
 use crate::backend::Staged;
@@ -23,6 +22,7 @@ use crate::catalog::Candidate;
 use crate::compute::Omitted;
 use crate::config::Settings;
 use crate::error::{Code, Error, Result};
+use crate::probe::ProbeCommand;
 use crate::time_limit::TimeLimit;
 use memory::Memory;
 use parent::{Ending, Run};
@@ -43,6 +43,8 @@ pub(crate) struct Trial<'a> {
     pub(crate) budget: Duration,
     /// Nothing else can serve, so only what release 1.0 refused is refused.
     pub(crate) is_last_resort: bool,
+    /// The build and the serving one will be in different processes.
+    pub(crate) is_alone: bool,
     /// The generation that the build would replace.
     pub(crate) serving: Option<Serving>,
 }
@@ -116,6 +118,7 @@ impl Trial<'_> {
             id: self.candidate.plugin.manifest.id.clone(),
             candidate: Build::of(self.candidate, Some(self.staged)),
             overlaps: self.candidate.plugin.manifest.swap == SwapMode::Overlap,
+            is_alone: self.is_alone,
             serving: self.serving.clone(),
             budget: self.budget,
             runs_suite: remembered.is_none(),

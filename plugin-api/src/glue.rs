@@ -7,6 +7,7 @@
 mod boundary;
 mod device;
 mod handover;
+mod import;
 mod kernel;
 mod lifecycle;
 mod ops;
@@ -18,7 +19,7 @@ use abi_stable::type_layout::TypeLayout;
 
 pub(crate) use boundary::span;
 
-use crate::{Backend, Handover, Kernels, Native, Ops, abi};
+use crate::{Backend, Handover, Import, Kernels, Native, Ops, SharedMemory, abi};
 
 /// The optional traits that a backend implements. Each method compiles only if it does.
 pub struct Interfaces<B> {
@@ -26,13 +27,23 @@ pub struct Interfaces<B> {
     kernels: Option<&'static abi::KernelTable>,
     handover: Option<&'static abi::HandoverTable>,
     native: Option<&'static abi::NativeTable>,
+    import: Option<&'static abi::ImportTable>,
+    shared: Option<&'static abi::SharedTable>,
     backend: PhantomData<fn() -> B>,
 }
 
 impl<B: Backend> Interfaces<B> {
     /// None of them.
     pub const fn new() -> Self {
-        Self { ops: None, kernels: None, handover: None, native: None, backend: PhantomData }
+        Self {
+            ops: None,
+            kernels: None,
+            handover: None,
+            native: None,
+            import: None,
+            shared: None,
+            backend: PhantomData,
+        }
     }
 
     /// Adds [`Ops`].
@@ -65,6 +76,22 @@ impl<B: Backend> Interfaces<B> {
         B: Native,
     {
         Self { native: Some(&const { device::native_table::<B>() }), ..self }
+    }
+
+    /// Adds [`Import`].
+    pub const fn import(self) -> Self
+    where
+        B: Import,
+    {
+        Self { import: Some(&const { import::table::<B>() }), ..self }
+    }
+
+    /// Adds [`Import`] and the draft [`SharedMemory`].
+    pub const fn shared_memory(self) -> Self
+    where
+        B: SharedMemory,
+    {
+        Self { shared: Some(&const { import::shared_table::<B>() }), ..self.import() }
     }
 }
 
@@ -105,6 +132,8 @@ fn find<B: Backend, const OWN_IMAGE: bool>(name: &[u8]) -> Option<Found> {
         abi::KERNEL_INTERFACE => B::INTERFACES.kernels.map(found),
         abi::HANDOVER_INTERFACE => B::INTERFACES.handover.map(found),
         abi::NATIVE_INTERFACE => B::INTERFACES.native.map(found),
+        abi::IMPORT_INTERFACE => B::INTERFACES.import.map(found),
+        abi::SHARED_INTERFACE => B::INTERFACES.shared.map(found),
         abi::LAYOUT_INTERFACE => {
             let table: &'static _ = &const { abi::LayoutTable { layout: layout::<B, OWN_IMAGE> } };
             Some((std::ptr::from_ref(table).cast(), size_of_val(table), std::ptr::null()))

@@ -9,7 +9,7 @@ use std::sync::OnceLock;
 
 use crate::driver::{MaybeOwned, Release};
 use crate::loan::Loan;
-use crate::{AllocRequest, Allocation, Error, MemoryKind, Offer, Ownership, Result};
+use crate::{AllocRequest, Allocation, Error, Foreign, MemoryKind, Offer, Ownership, Result};
 
 /// A block of zero-initialized memory from the operating system, ready for a
 /// [`Handover`](crate::Handover). Memory from Rust's allocator cannot be handed over, because the
@@ -43,7 +43,8 @@ pub struct HostMemory {
 struct Block {
     start: NonNull<u8>,
     size: usize,
-    source: Source,
+    /// `None` for an imported block, which is never released.
+    source: Option<Source>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -67,14 +68,16 @@ impl Block {
             Error::out_of_memory(format!("the system refused to allocate {size} bytes"))
                 .with_help("drop buffers that are no longer needed, or allocate less")
         })?;
-        Ok(MaybeOwned::owned(Self { start, size, source }))
+        Ok(MaybeOwned::owned(Self { start, size, source: Some(source) }))
     }
 }
 
 impl Release for Block {
     fn release(self) {
-        // SAFETY: the memory came from this source, and only its owner's `MaybeOwned` calls this.
-        unsafe { system::release(self.source, self.start.as_ptr(), self.size) };
+        if let Some(source) = self.source {
+            // SAFETY: the memory came from this source, and only its owner's `MaybeOwned` calls this.
+            unsafe { system::release(source, self.start.as_ptr(), self.size) };
+        }
     }
 }
 
@@ -97,20 +100,36 @@ impl HostMemory {
             .into_iter()
             .find(|&source| system::deallocator(source) == offer.deallocator());
         let start = NonNull::new(std::ptr::with_exposed_provenance_mut(offer.address() as usize));
-        let (Some(source), Some(start)) = (source, start) else {
+        let (Some(_), Some(start)) = (source, start) else {
             return Err(Error::unsupported(format!("{} is not host memory", offer.deallocator())));
         };
         let block = Block { start, size: offer.size(), source };
         Ok(Self::with_block(MaybeOwned::borrowed(block, &offer), offer.kind()))
     }
 
-    /// Describes the block for the next generation.
+    /// Refers to the host's memory in `range`, and never releases it. Device memory is
+    /// "unsupported".
+    ///
+    /// # Safety
+    ///
+    /// The value must end with the buffer that is made of it, as [`Import`](crate::Import) requires.
+    pub unsafe fn import(range: &Foreign<'_>) -> Result<Self> {
+        let start = NonNull::new(std::ptr::with_exposed_provenance_mut(range.address() as usize));
+        let Some(start) = start.filter(|_| range.is_in_host()) else {
+            return Err(Error::unsupported("the range is not in the host's memory"));
+        };
+        let block = Block { start, size: range.size(), source: None };
+        Ok(Self::with_block(MaybeOwned::owned(block), range.kind()))
+    }
+
+    /// Describes the block for the next generation. No generation adopts an imported block.
     #[inline]
     pub fn describe(&self) -> Allocation {
         let Block { start, size, source } = *self.current_block();
         let address = start.as_ptr().expose_provenance() as u64;
+        let deallocator = source.map_or("none", system::deallocator);
         // SAFETY: these are the block's own address, size and deallocator.
-        unsafe { Allocation::new(system::deallocator(source), address, size, self.kind) }
+        unsafe { Allocation::new(deallocator, address, size, self.kind) }
     }
 
     /// Records whether dropping this value releases the block.
@@ -129,10 +148,10 @@ impl HostMemory {
         }
     }
 
-    /// Whether this generation owns the block. It is false for a stand-in.
+    /// Whether this generation owns the block. It is false for a stand-in and for an imported block.
     #[inline]
     pub fn is_owned(&self) -> bool {
-        self.block.is_owned()
+        self.block.is_owned() && self.block.source.is_some()
     }
 
     /// The kind of memory that was requested.
@@ -150,7 +169,7 @@ impl HostMemory {
     /// The first byte, for a backend whose threads share the block.
     #[inline]
     pub fn start(&self) -> NonNull<u8> {
-        if self.is_owned() { self.block.start } else { self.borrowed_start() }
+        if self.block.is_owned() { self.block.start } else { self.borrowed_start() }
     }
 
     /// Kept apart, so that the calls on a serving backend's buffers stay short.

@@ -1,9 +1,9 @@
 //! Write a compute backend for hotbay.
 //!
 //! A backend is a type that implements [`Backend`], [`Devices`], [`Streams`] and [`Memory`], and
-//! any of [`Ops`], [`Kernels`], [`Handover`] and [`Native`]. [`export!`] turns it into a plugin
-//! when the crate is built as a `cdylib`. The boundary needs no `unsafe`: the SDK fills the C tables
-//! of [`abi`], checks pointers, catches panics and forwards `tracing` records to the host.
+//! any of [`Ops`], [`Kernels`], [`Handover`], [`Import`] and [`Native`]. [`export!`] turns it into a
+//! plugin when the crate is built as a `cdylib`. The boundary needs no `unsafe`: the SDK fills the C
+//! tables of [`abi`], checks pointers, catches panics and forwards `tracing` records to the host.
 //!
 //! The host validates every call before a backend sees it: ranges lie inside their buffers,
 //! types match, and all handles of a call belong to one device. It also frees nothing that

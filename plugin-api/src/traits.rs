@@ -3,11 +3,13 @@
 mod backend;
 mod device;
 mod handover;
+mod import;
 mod kernel;
 mod ops;
 
 pub use backend::{Backend, Cancel};
 pub use device::{AllocRequest, Devices, HostAddress, Memory, Native, Progress, Span, Streams};
 pub use handover::{Allocation, Handover, HostHandover, Offer, Ownership};
+pub use import::{Foreign, Import, Mapping, SharedMemory};
 pub use kernel::{Arg, Args, Kernels, Launch};
 pub use ops::{Axpy, Binary, Matmul, Matrix, Op, Ops, Reduce};

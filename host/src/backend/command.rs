@@ -7,7 +7,7 @@
 mod cases;
 mod footprint;
 
-use hotbay_plugin_api::{DataType, OpName, Role, Scalar};
+use hotbay_plugin_api::{DataType, Element, OpName, Role, Scalar, with_element};
 
 pub(crate) use footprint::{Access, Repeat, Touch};
 
@@ -156,4 +156,31 @@ impl<B, K> Command<'_, B, K> {
             }
         }
     }
+}
+
+/// An op on one element and no buffers, if an op of this kind can have these types.
+pub(super) fn smallest<B: Copy + Default>(kind: OpKind, types: Types) -> Option<Op<B>> {
+    let none = B::default();
+    let one = Matrix { start: none, is_transposed: false, leading: 1, stride: 0 };
+    Some(match kind {
+        OpKind::Matmul => {
+            let (m, k, n, batch, alpha, beta) = (1, 1, 1, 1, 1.0, 0.0);
+            Op::Matmul(Product { types, m, k, n, batch, alpha, beta, a: one, b: one, c: one })
+        }
+        OpKind::Sum | OpKind::Max => {
+            Op::Reduce { kind, types, rows: 1, cols: 1, input: none, out: none }
+        }
+        _ if types.input != types.output => return None,
+        OpKind::Axpy => {
+            let alpha = with_element!(types.input, T => zero::<T>(), else return None);
+            Op::Axpy { alpha, len: 1, x: none, y: none }
+        }
+        OpKind::Add | OpKind::Mul => {
+            Op::Binary { kind, data_type: types.input, len: 1, a: none, b: none, out: none }
+        }
+    })
+}
+
+fn zero<T: Element>() -> Scalar {
+    Scalar::new(<T as bytemuck::Zeroable>::zeroed())
 }

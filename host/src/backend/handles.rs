@@ -3,7 +3,7 @@
 macro_rules! handles {
     ($($(#[$doc:meta])* $name:ident;)*) => {$(
         $(#[$doc])*
-        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, serde::Deserialize)]
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
         #[repr(transparent)]
         pub(crate) struct $name(pub(crate) u64);
     )*};
@@ -44,7 +44,7 @@ impl Handle {
 }
 
 /// A place in a buffer.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Place {
     pub(crate) buffer: BufferHandle,
     /// Bytes from the start of the buffer.

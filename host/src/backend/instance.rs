@@ -1,38 +1,32 @@
-//! One instance of a backend: its `hotbay.lifecycle/1` calls, the count of calls in progress, and
-//! its end.
+//! One instance of a backend, wherever it runs: the count of calls in progress, and its end.
 
-use std::collections::BTreeMap;
+mod calls;
+mod isolated;
+
 use std::ops::Deref;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
 
-use hotbay_plugin_api::{ErrorKind, Finding, HealthReport, Severity, abi};
+pub(crate) use calls::Description;
 
-use super::handles::{DeviceHandle, Handle};
+use super::handles::Handle;
 use super::image::Image;
-use super::sinks::{backend_error, broken, call, call_for_json};
-use super::tables::Tables;
-use crate::error::{Code, Error, Result};
+#[cfg(unix)]
+use super::isolation::Proxy;
+use super::local::{Ending, Local};
+use crate::error::Result;
 use crate::process::Process;
 use crate::sync::{AtomicBool, AtomicUsize, Mutex};
 use crate::time_limit::{Cancel, TimeLimit};
 
-/// Each of a backend's own figures becomes a label, so their number and names are bounded.
-const MOST_METRICS: usize = 64;
-const LONGEST_METRIC_NAME: usize = 64;
-
 /// A backend that its plugin has created.
 ///
 /// Its callers keep the ABI's rules on states and threads, and pass only live handles of this
-/// instance: `supervisor` does so for the lifecycle, and `bay` for the rest. That is "the ABI's
-/// contract" in this module's safety comments. Once it is shared, a call is made only inside a
-/// stream's gate or through a [`CallGuard`], so that a stop can tell when no call is in progress.
+/// instance: `supervisor` does so for the lifecycle, and `bay` for the rest. Once it is shared, a
+/// call is made only inside a stream's gate or through a [`CallGuard`], so that a stop can tell when
+/// no call is in progress.
 pub(crate) struct Instance {
-    pub(super) raw: abi::Instance,
-    pub(super) tables: Tables,
-    /// Taken when the instance is unloaded.
-    image: Mutex<Option<Image>>,
-    is_started: AtomicBool,
+    home: Home,
     /// The number of [`CallGuard`]s.
     guards: AtomicUsize,
     /// The last guard must unload the instance.
@@ -42,10 +36,36 @@ pub(crate) struct Instance {
     process: Process,
 }
 
-// SAFETY: the ABI lets any thread use an instance.
-unsafe impl Send for Instance {}
-// SAFETY: as above; which calls may overlap is up to the callers.
-unsafe impl Sync for Instance {}
+#[cfg_attr(unix, expect(clippy::large_enum_variant, reason = "a call reads the tables in place"))]
+enum Home {
+    Here(Local),
+    #[cfg(unix)]
+    Worker(Arc<Proxy>),
+}
+
+/// Calls a method that both homes have.
+macro_rules! forward {
+    ($self:ident.$method:ident($($argument:expr),*)) => {
+        match &$self.home {
+            Home::Here(local) => local.$method($($argument),*),
+            #[cfg(unix)]
+            Home::Worker(proxy) => proxy.$method($($argument),*),
+        }
+    };
+}
+
+/// Evaluates `then` with the proxy if the instance is isolated, and `otherwise` if it is not.
+macro_rules! if_isolated {
+    ($instance:expr, $proxy:pat => $then:expr, else $otherwise:expr) => {
+        match &$instance.home {
+            #[cfg(unix)]
+            Home::Worker($proxy) => $then,
+            Home::Here(_) => $otherwise,
+        }
+    };
+}
+
+use {forward, if_isolated};
 
 /// The right to call an instance from outside a stream's gate. Stopping and unloading wait until
 /// every guard has been dropped, including those of threads that were abandoned.
@@ -73,91 +93,20 @@ impl Drop for CallGuard {
     }
 }
 
-/// Calls a table's entry with the instance first and an error sink last.
-macro_rules! invoke {
-    ($how:ident, $self:ident, $entry:expr $(, $argument:expr)*) => {{
-        let entry = $entry;
-        // SAFETY: the ABI's contract, which `Instance` asks of its callers.
-        $how(|error| unsafe { entry($self.raw, $($argument,)* error) })
-    }};
-}
-
-/// [`invoke!`], for an entry whose last argument receives a number.
-macro_rules! fetch {
-    ($self:ident, $entry:expr $(, $argument:expr)*) => {{
-        let mut out = 0;
-        invoke!(call, $self, $entry $(, $argument)*, &raw mut out).map(|()| out)
-    }};
-}
-
-pub(super) use {fetch, invoke};
-
-#[inline]
-pub(super) fn non_zero(handle: Result<u64>) -> Result<u64> {
-    handle.and_then(|handle| {
-        if handle == 0 { Err(broken("returned a handle or address of 0")) } else { Ok(handle) }
-    })
-}
-
-/// An optional table, or an error that says that the backend has no `what`.
-#[inline]
-pub(super) fn offered<'a, T>(table: &'a Option<T>, what: &str) -> Result<&'a T> {
-    table.as_ref().ok_or_else(|| not_offered(what))
-}
-
-#[cold]
-fn not_offered(what: &str) -> Error {
-    let message = format!("this backend has no {what}");
-    Error::new(Code::UNSUPPORTED, message, "use a device that offers it")
-}
-
-/// What came of unloading.
-#[derive(Default)]
-pub(crate) struct Ending {
-    pub(crate) error: Option<Error>,
-    /// Why the code stays mapped.
-    pub(crate) retained: Option<String>,
-}
-
-impl Ending {
-    /// Logs whatever went wrong, where there is no host to emit an event.
-    pub(crate) fn warn(self) {
-        if let Some(reason) = self.error.map(|error| error.to_string()).or(self.retained) {
-            tracing::warn!("a backend did not unload cleanly: {reason}");
-        }
-    }
-}
-
-/// Valid while `flag` is.
-fn cancel(flag: &Cancel) -> abi::Cancel {
-    unsafe extern "C" fn is_cancelled(context: *mut ()) -> u32 {
-        // SAFETY: the context is the flag, which outlives the step.
-        unsafe { &*context.cast::<Cancel>() }.is_raised().into()
-    }
-    abi::Cancel { context: std::ptr::from_ref(flag).cast_mut().cast(), is_cancelled }
-}
-
 impl Instance {
-    pub(crate) fn create(mut image: Image) -> Result<Self> {
-        let (mut raw, host) = (std::ptr::null_mut(), image.services.host());
-        // SAFETY: the image keeps the services alive while it is mapped.
-        let created =
-            call(|error| unsafe { (image.tables.lifecycle.create)(host, &mut raw, error) });
-        created.inspect_err(|_| drop(image.close()))?;
-        Ok(Self {
-            raw,
-            tables: image.tables,
-            image: Mutex::new(Some(image)),
-            is_started: AtomicBool::new(false),
+    /// An instance in this process.
+    pub(crate) fn create(image: Image) -> Result<Self> {
+        Local::create(image).map(|local| Self::at(Home::Here(local)))
+    }
+
+    fn at(home: Home) -> Self {
+        Self {
+            home,
             guards: AtomicUsize::new(0),
             is_unloading: AtomicBool::new(false),
             leftovers: Mutex::default(),
             process: Process::current(),
-        })
-    }
-
-    fn table(&self) -> &abi::LifecycleTable {
-        &self.tables.lifecycle
+        }
     }
 
     /// The caller must know that no stop or unload has begun, or be the one that makes it.
@@ -175,85 +124,10 @@ impl Instance {
         limit.poll("a call into the backend", || self.is_quiet())
     }
 
-    /// Validates `config` and initializes with it. Returns the warnings.
-    pub(crate) fn initialize(&self, config: &str, flag: &Cancel) -> Result<Vec<Error>> {
-        let config = abi::Bytes::new(config.as_bytes());
-        let findings: Option<Vec<Finding>> = call_for_json("findings", |findings, error| {
-            // SAFETY: the ABI's contract.
-            unsafe { (self.table().validate)(self.raw, config, findings, error) }
-        })?;
-        let (mut errors, mut warnings) = (Vec::new(), Vec::new());
-        for Finding { severity, code, message, help, .. } in findings.unwrap_or_default() {
-            let is_config = code == Code::BAD_CONFIG.as_str();
-            let kind = if is_config { ErrorKind::Invalid } else { ErrorKind::Unavailable };
-            let list = if severity == Severity::Error { &mut errors } else { &mut warnings };
-            list.push(backend_error(kind, &code, &message, &help));
-        }
-        // A wrong config comes first: it alone forbids falling back to another backend.
-        errors.sort_by_key(|error| *error.code() != Code::BAD_CONFIG);
-        if let Some(first) = errors.first() {
-            let all: Vec<_> = errors.iter().map(Error::message).collect();
-            return Err(Error::new(first.code().clone(), all.join("; "), first.help())
-                .of_kind(first.kind()));
-        }
-        // SAFETY: the ABI's contract.
-        call(|error| unsafe { (self.table().initialize)(self.raw, config, cancel(flag), error) })?;
-        Ok(warnings)
-    }
-
-    pub(crate) fn start(&self, flag: &Cancel) -> Result<()> {
-        // SAFETY: the ABI's contract.
-        call(|error| unsafe { (self.table().start)(self.raw, cancel(flag), error) })?;
-        self.is_started.store(true, Relaxed);
-        Ok(())
-    }
-
     /// Destroys the leftovers, and stops the instance if it was started.
     pub(crate) fn stop(&self, flag: &Cancel) -> Result<()> {
         self.destroy_leftovers();
-        if !self.is_started.swap(false, Relaxed) {
-            return Ok(());
-        }
-        // SAFETY: the ABI's contract.
-        call(|error| unsafe { (self.table().stop)(self.raw, cancel(flag), error) })
-    }
-
-    pub(crate) fn reconfigure(&self, config: &str) -> Result<()> {
-        let config = abi::Bytes::new(config.as_bytes());
-        // SAFETY: the ABI's contract.
-        call(|error| unsafe { (self.table().reconfigure)(self.raw, config, error) })
-    }
-
-    pub(crate) fn health(&self, device: DeviceHandle) -> Result<HealthReport> {
-        let report = call_for_json("a health report", |report, error| {
-            // SAFETY: the ABI's contract.
-            unsafe { (self.table().health)(self.raw, device.0, report, error) }
-        })?;
-        Ok(report.unwrap_or_else(HealthReport::healthy))
-    }
-
-    pub(crate) fn metrics(&self) -> Result<BTreeMap<String, f64>> {
-        let all: Option<BTreeMap<String, serde_json::Value>> =
-            call_for_json("metrics", |metrics, error| {
-                // SAFETY: the ABI's contract.
-                unsafe { (self.table().metrics)(self.raw, metrics, error) }
-            })?;
-        let named = all.into_iter().flatten().filter(|(name, _)| name.len() <= LONGEST_METRIC_NAME);
-        Ok(named
-            .filter_map(|(name, value)| Some((name, value.as_f64()?)))
-            .take(MOST_METRICS)
-            .collect())
-    }
-
-    /// Destroys a handle. This alone of the device's calls is also allowed while stopped.
-    pub(crate) fn destroy(&self, handle: Handle) -> Result<()> {
-        let destroy = match handle {
-            Handle::Buffer(_) => self.tables.device.free,
-            Handle::Stream(_) => self.tables.device.stream_destroy,
-            Handle::Event(_) => self.tables.device.event_destroy,
-            Handle::Kernel(_) => offered(&self.tables.kernel, "kernels")?.destroy,
-        };
-        invoke!(call, self, destroy, handle.number())
+        forward!(self.stop(flag))
     }
 
     /// Keeps handles for [`destroy_leftovers`](Self::destroy_leftovers). It calls no plugin.
@@ -277,18 +151,19 @@ impl Instance {
     }
 
     /// Stops, destroys and unmaps the instance. No stream may be left on it, and no new guard may
-    /// be taken. While a guard is still held it returns `None`, and the last guard does the work.
+    /// be taken. While a guard is still held, the last guard does the work. The result is then
+    /// `None`, unless the code was in a worker, which can be killed.
     pub(crate) fn unload(&self) -> Option<Ending> {
         self.is_unloading.store(true, SeqCst);
-        self.is_quiet().then(|| self.end())
+        if self.is_quiet() {
+            return Some(self.end());
+        }
+        if_isolated!(self, proxy => Some(proxy.abandon()), else None)
     }
 
     fn end(&self) -> Ending {
-        let Some(mut image) = self.image.lock().take() else { return Ending::default() };
-        let stopped = self.stop(&Cancel::default());
-        // SAFETY: the ABI's contract; this is the instance's last use.
-        let destroyed = call(|error| unsafe { (self.table().destroy)(self.raw, error) });
-        Ending { error: stopped.and(destroyed).err(), retained: image.close().err() }
+        self.destroy_leftovers();
+        forward!(self.end())
     }
 }
 
@@ -297,6 +172,9 @@ impl Drop for Instance {
     fn drop(&mut self) {
         if self.process.is_current() {
             self.end().warn();
+        } else {
+            // A forked child shares the buffers' memory with its parent, and must not release it.
+            if_isolated!(self, proxy => std::mem::forget(proxy.clone()), else ());
         }
     }
 }

@@ -32,6 +32,8 @@ pub struct RawPlugin {
     pub fence: Option<abi::FenceTable>,
     /// `hotbay.pool/1`.
     pub pool: Option<abi::PoolTable>,
+    /// `hotbay.import/1`.
+    pub import: Option<abi::ImportTable>,
 }
 
 // SAFETY: the ABI lets any thread use the tables and the services, which are never freed.
@@ -51,8 +53,10 @@ impl RawPlugin {
         let path = std::path::absolute(file).map_err(|error| Error::unreadable(file, &error))?;
         let image = Image::open(&Plugin::read(file)?.manifest.id, &path, &[])
             .map_err(|error| error.about(file.display()))?;
-        let Tables { lifecycle, device, ops, kernel, handover, native, fence, pool } = image.tables;
+        let Tables {
+            lifecycle, device, ops, kernel, handover, native, fence, pool, import, ..
+        } = image.tables;
         let host = image.services.host();
-        Ok(Self { host, lifecycle, device, ops, kernel, handover, native, fence, pool })
+        Ok(Self { host, lifecycle, device, ops, kernel, handover, native, fence, pool, import })
     }
 }

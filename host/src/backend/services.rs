@@ -1,7 +1,7 @@
 //! What the host offers to one plugin file: its log, and its thread-exit callbacks.
 
 use std::cell::RefCell;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use hotbay_plugin_api::{abi, catch_panic};
 use parking_lot::RwLock;
@@ -69,19 +69,42 @@ macro_rules! at_level {
     };
 }
 
+/// Where a worker sends its plugin's log, and the levels that its host wants.
+pub(super) struct LogRelay {
+    pub(super) levels: Vec<abi::LogLevel>,
+    pub(super) send: fn(abi::LogLevel, &str),
+}
+
+/// It is set only in a worker.
+pub(super) static LOG_RELAY: OnceLock<LogRelay> = OnceLock::new();
+
 // The program's subscriber may panic, and that must not unwind into the plugin.
 
+pub(super) fn is_logged(level: abi::LogLevel) -> bool {
+    if let Some(relay) = LOG_RELAY.get() {
+        return relay.levels.contains(&level);
+    }
+    catch_panic(|| Ok(at_level!(level, enabled))).unwrap_or(false)
+}
+
+pub(super) fn write_log(plugin: &str, level: abi::LogLevel, message: &str) {
+    if let Some(relay) = LOG_RELAY.get() {
+        return (relay.send)(level, message);
+    }
+    let _ = catch_panic(|| {
+        at_level!(level, event, plugin, "{message}");
+        Ok(())
+    });
+}
+
 unsafe extern "C" fn enabled(_: *mut (), level: abi::LogLevel) -> u32 {
-    catch_panic(|| Ok(at_level!(level, enabled))).unwrap_or(false).into()
+    is_logged(level).into()
 }
 
 unsafe extern "C" fn log(context: *mut (), level: abi::LogLevel, message: abi::Bytes) {
     // SAFETY: the context is the one in `Services::host`, and the message is live for the call.
     let (services, message) = unsafe { (&*context.cast::<Services>(), text(message)) };
-    let _ = catch_panic(|| {
-        at_level!(level, event, plugin = services.plugin, "{message}");
-        Ok(())
-    });
+    write_log(&services.plugin, level, &message);
 }
 
 /// The callbacks to run when a thread ends.

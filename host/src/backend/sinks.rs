@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 use crate::error::{Code, Error, Result};
 
 /// The most that is kept of one message, and of one JSON document.
-const MOST_TEXT_BYTES: usize = 64 << 10;
+pub(super) const MOST_TEXT_BYTES: usize = 64 << 10;
 const MOST_JSON_BYTES: usize = 4 << 20;
 
 /// # Safety

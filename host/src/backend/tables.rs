@@ -19,6 +19,8 @@ pub(super) struct Tables {
     pub(super) native: Option<abi::NativeTable>,
     pub(super) fence: Option<abi::FenceTable>,
     pub(super) pool: Option<abi::PoolTable>,
+    pub(super) import: Option<abi::ImportTable>,
+    pub(super) shared: Option<abi::SharedTable>,
 }
 
 impl Tables {
@@ -43,6 +45,8 @@ impl Tables {
                 native: checked(query, layouts, abi::NATIVE_INTERFACE)?,
                 fence: checked(query, layouts, abi::FENCE_INTERFACE)?,
                 pool: checked(query, layouts, abi::POOL_INTERFACE)?,
+                import: checked(query, layouts, abi::IMPORT_INTERFACE)?,
+                shared: checked(query, layouts, abi::SHARED_INTERFACE)?,
             })
         }
     }

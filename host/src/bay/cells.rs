@@ -8,7 +8,7 @@ use hotbay_plugin_api::{DeviceKind, Form, KernelSource, MemoryKind, portable};
 use super::device::Device;
 use super::usage::Usage;
 use crate::backend::{self, BufferHandle, KernelHandle, Place, ProgramCode};
-use crate::sync::{AtomicU64, AtomicUsize};
+use crate::sync::{AtomicBool, AtomicU64, AtomicUsize};
 
 /// A command as the bay takes it. Its handles are looked up only inside a gate.
 pub(crate) type Command<'a> = backend::Command<'a, Region<'a>, &'a KernelCell>;
@@ -59,6 +59,8 @@ pub(crate) struct BufferCell {
     pub(crate) kind: MemoryKind,
     /// The number of host views of it, which a swap must not move.
     pub(super) pins: AtomicUsize,
+    /// Nothing will write to it again.
+    pub(super) is_frozen: AtomicBool,
 }
 
 impl BufferCell {
@@ -78,6 +80,7 @@ impl BufferCell {
             size,
             kind,
             pins: AtomicUsize::new(0),
+            is_frozen: AtomicBool::new(false),
         }
     }
 

@@ -32,7 +32,7 @@ pub(super) struct Closing(Mutex<Doors>);
 struct Doors {
     /// The gates of every round. A stream may leave the register while a future still waits at it.
     gates: Vec<Arc<dyn Gated>>,
-    /// When the round that succeeded began.
+    /// When the first round that succeeded began.
     at_rest_since: Option<Instant>,
     longest_hold: Duration,
     /// The doors are open for good, so a thread that was abandoned can move them no more.
@@ -97,7 +97,7 @@ impl Closing {
             let busy_streams = *busy_streams.get_or_insert_with(at_first);
             busy.retain(|gate| !drains_by(&**gate, start + patience, watch));
             if busy.is_empty() {
-                self.0.lock().at_rest_since = Some(start);
+                self.0.lock().at_rest_since.get_or_insert(start);
                 return watch.proceed().map(|()| busy_streams);
             }
             proceed()?;

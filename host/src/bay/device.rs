@@ -132,7 +132,7 @@ impl Device {
     #[cold]
     pub(super) fn count_failure(&self, error: &Error) {
         self.count_provoked_failure(error);
-        if error.kind() == ErrorKind::Fault {
+        if error.is_fault_of_call() {
             let mut faults = self.unprovoked.lock();
             *faults = (faults.0 + 1, Some(error.clone()));
             if faults.0 == SUSPECT_FAULTS {

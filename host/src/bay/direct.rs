@@ -122,6 +122,17 @@ impl Bay {
         Ok(Pin { cell, address })
     }
 
+    /// Waits for the commands that use a buffer, and then keeps an isolated backend from writing to it.
+    /// Its first `len` bytes must not come from work that failed.
+    pub(crate) fn freeze(&self, cell: &BufferCell, len: usize) -> Result<()> {
+        self.process.check()?;
+        self.wait_for_users(&cell.usage, true)?;
+        self.marks.check(cell.index, 0..len)?;
+        let (_inside, serving) = (self.queries.enter()?, self.serving()?);
+        cell.is_frozen.store(true, Release);
+        cell.device.counted_call(serving.freeze(cell.handle()))
+    }
+
     /// Calls `borrower`, inside the gate, with the driver's stream and with the driver's handle for
     /// each of the touched buffers. What it queues on that stream counts as one command.
     pub(crate) fn lease<R>(

@@ -108,6 +108,9 @@ impl Bay {
         self.process.check()?;
         let add = |register: &mut Register, handle| {
             let instance = register.running().expect("`make` has checked").instance.clone();
+            if self.is_private {
+                instance.trust(handle);
+            }
             let history = History::new(device.clone(), self.marks.clone(), self.bin.clone());
             let (slot, stalls) = (register.streams.vacant_entry(), self.stalls.clone());
             let queue =

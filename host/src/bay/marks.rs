@@ -131,6 +131,10 @@ impl Marks {
         }
     }
 
+    pub(super) fn add(&self, buffer: u32, bytes: Range<usize>, cause: Error) {
+        self.change(|by_buffer| by_buffer.entry(buffer).or_default().insert(bytes, cause));
+    }
+
     /// Takes every mark off a buffer.
     pub(super) fn clear(&self, buffer: u32) {
         if !self.are_none() {

@@ -39,7 +39,8 @@ impl Drop for Freeing {
 
 impl Bay {
     pub(crate) fn release_buffer(self: &Arc<Self>, cell: &BufferCell) {
-        let reusable = (cell.kind == MemoryKind::Device).then_some(cell.size);
+        let reusable =
+            (cell.kind == MemoryKind::Device && !cell.is_frozen.load(Acquire)).then_some(cell.size);
         if self.process.is_current()
             && self.release_used(Key::Buffer(cell.index as usize), &cell.usage, reusable)
         {

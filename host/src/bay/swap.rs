@@ -16,6 +16,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::Bay;
+use super::closing::Closing;
 use super::gate::Position;
 use crate::backend::{Handle, Instance, ListedDevice};
 use crate::error::Result;
@@ -33,7 +34,45 @@ enum Ended {
     NewKernel(Rebuilt),
 }
 
+/// A bay whose gates are closed ahead of a swap, and whose generation will not be asked about the
+/// program's events. The gates open when the swap ends, or when this is dropped.
+pub(crate) struct Held {
+    closing: Arc<Closing>,
+    events: Option<SettledEvents>,
+    busy_streams: usize,
+}
+
+impl Held {
+    /// For how long calls have been held so far.
+    pub(crate) fn pause(&self) -> Duration {
+        self.closing.pause()
+    }
+}
+
+impl Drop for Held {
+    fn drop(&mut self) {
+        // A swap that has taken the events has the doors too.
+        if self.events.is_some() {
+            self.closing.reopen();
+        }
+    }
+}
+
 impl Bay {
+    /// Brings the bay to rest, for a swap whose next generation cannot start before the serving one
+    /// has stopped. After a failure the gates are open, and `pause` says how long calls were held.
+    pub(crate) fn hold(self: &Arc<Self>, drain: &TimeLimit, pause: &mut Duration) -> Result<Held> {
+        let attempt = Attempt::new(self.serving()?, self.begin_closing()?);
+        let (bay, own, length) = (self.clone(), attempt.clone(), drain.length);
+        let limit = Self::closed_limit(drain);
+        let held = limit.run("a call into a plugin during the pause", move |watch| {
+            let busy_streams = bay.close(&own.closing, length, watch)?;
+            let events = Some(SettledEvents::prepare(&bay, &own, watch)?);
+            Ok(Held { closing: own.closing.clone(), events, busy_streams })
+        });
+        held.inspect_err(|_| *pause = attempt.recover(self, limit.length))
+    }
+
     /// Has `next`, which is started and lists these devices, take over from the serving generation.
     ///
     /// `each_call` limits each call that rebuilds something, and `drain` the wait for queued work.
@@ -43,6 +82,7 @@ impl Bay {
         self: &Arc<Self>,
         next: &Arc<Instance>,
         listing: Vec<ListedDevice>,
+        mut held: Option<Held>,
         each_call: &TimeLimit,
         drain: &TimeLimit,
     ) -> (Result<Swap>, Duration) {
@@ -52,7 +92,9 @@ impl Bay {
             let caught_up = each_call.run("rebuilding a kernel or a stream", move |watch| {
                 rebuilt.catch_up(&bay, watch).map(|()| rebuilt)
             });
-            match caught_up.and_then(|rebuilt| self.attempt(rebuilt, drain, &mut pause)) {
+            match caught_up
+                .and_then(|rebuilt| self.attempt(rebuilt, held.take(), drain, &mut pause))
+            {
                 Ok(Ended::Switched(swap)) => break Ok(swap),
                 Err(error) => break Err(error),
                 Ok(Ended::NewKernel(so_far)) => {
@@ -63,6 +105,7 @@ impl Bay {
                 }
             }
         };
+        pause = pause.max(held.take().map(|held| held.pause()).unwrap_or_default());
         pause = pause.max(self.new_kernels.door.set(Position::Open));
         self.sweep_soon();
         (swapped.map(|swap| Swap { pause, ..swap }), pause)
@@ -73,14 +116,19 @@ impl Bay {
     fn attempt(
         self: &Arc<Self>,
         rebuilt: Rebuilt,
+        mut held: Option<Held>,
         drain: &TimeLimit,
         pause: &mut Duration,
     ) -> Result<Ended> {
-        let attempt = Attempt::new(self.serving()?, self.begin_closing()?);
+        let old = self.serving()?;
+        let closing =
+            held.as_ref().map_or_else(|| self.begin_closing(), |it| Ok(it.closing.clone()))?;
+        let attempt = Attempt::new(old, closing);
+        let settled = held.as_mut().and_then(|it| Some((it.events.take()?, it.busy_streams)));
         let (bay, own, length) = (self.clone(), attempt.clone(), drain.length);
         let limit = Self::closed_limit(drain);
         let ended = limit.run("a call into a plugin during the pause", move |watch| {
-            let ended = bay.move_all(&own, rebuilt, length, watch);
+            let ended = bay.move_all(&own, (rebuilt, settled), length, watch);
             own.end();
             ended
         });
@@ -88,10 +136,11 @@ impl Bay {
         ended
     }
 
+    /// If the bay was held, `settled` has its events and its number of busy streams.
     fn move_all(
         self: &Arc<Self>,
         attempt: &Attempt,
-        mut rebuilt: Rebuilt,
+        (mut rebuilt, settled): (Rebuilt, Option<(SettledEvents, usize)>),
         drain: Duration,
         watch: &Watch,
     ) -> Result<Ended> {
@@ -104,7 +153,10 @@ impl Bay {
 
         // Prepare the rest. Only the next generation changes, and it only borrows.
         rebuilt.complete(self, attempt, watch)?;
-        let events = SettledEvents::prepare(self, attempt, watch)?;
+        let (events, busy_streams) = match settled {
+            Some(settled) => settled,
+            None => (SettledEvents::prepare(self, attempt, watch)?, busy_streams),
+        };
         buffers.prepare(self, attempt, watch)?;
 
         // The memory changes owners. After this, no plugin is called and nothing can fail.
@@ -117,7 +169,7 @@ impl Bay {
             busy_streams,
             ..Swap::default()
         };
-        let old_buffers = buffers.switch(&register);
+        let old_buffers = buffers.switch(self, &register);
         let mut old_handles = events.switch(&mut register);
         rebuilt.switch(&mut register, &mut old_handles);
         register.serving = Some(next.clone());

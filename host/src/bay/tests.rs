@@ -94,7 +94,7 @@ impl Rig {
     fn swap(&self, drain: &TimeLimit) -> Result<Swap> {
         let (old, next) = (self.bay.serving()?.instance().clone(), started(below(4) == 0));
         let listing = next.devices().unwrap();
-        let (swapped, _) = self.bay.swap(&next, listing, &TimeLimit::endless(), drain);
+        let (swapped, _) = self.bay.swap(&next, listing, None, &TimeLimit::endless(), drain);
         match &swapped {
             Ok(swap) => self.reached.busy_swaps.fetch_add(swap.busy_streams.min(1), Relaxed),
             Err(_) => self.reached.failed_swaps.fetch_add(1, Relaxed),

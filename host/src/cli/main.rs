@@ -53,6 +53,9 @@ struct Common {
     /// Leave out the compiled-in CPU backend
     #[arg(long, global = true)]
     no_builtin: bool,
+    /// Run each backend in a worker process, where it may crash or hang (Linux)
+    #[arg(long, global = true)]
+    isolate: bool,
     /// Print JSON, and nothing else, on standard output
     #[arg(long, global = true)]
     json: bool,
@@ -115,6 +118,9 @@ impl Common {
         if let Some(policy) = self.policy {
             builder = builder.policy(policy);
         }
+        if self.isolate {
+            builder = builder.isolate(true);
+        }
         builder.builtin(!self.no_builtin).remember_crashes(true)
     }
 
@@ -124,7 +130,8 @@ impl Common {
         let config = self.config.iter().map(|file| ("--config=", file.into()));
         let policy = self.policy.iter().map(|policy| ("--policy=", policy.to_string().into()));
         let no_builtin = self.no_builtin.then(|| ("--no-builtin", OsString::new()));
-        let pairs = dirs.chain(config).chain(policy).chain(no_builtin);
+        let isolate = self.isolate.then(|| ("--isolate", OsString::new()));
+        let pairs = dirs.chain(config).chain(policy).chain(no_builtin).chain(isolate);
         pairs.map(|(flag, value)| [flag.into(), value].into_iter().collect()).collect()
     }
 }

@@ -9,7 +9,7 @@ use hotbay_plugin_api::{
 
 use crate::backend::{OpKind, Types};
 use crate::bay::{Bay, Device};
-use crate::error::Result;
+use crate::error::{Code, Error, Result};
 
 /// One device. It stays valid, as does all that is made from it, when its backend is swapped.
 #[derive(Clone)]
@@ -82,8 +82,7 @@ impl Accelerator {
 
     /// How many bytes could be allocated now. On a GPU, asking makes a context.
     pub fn free_memory(&self) -> Result<u64> {
-        let serving = self.bay().serving()?;
-        serving.free_memory(serving.handle_of(self.device())?)
+        self.bay().ask(|serving| serving.free_memory(serving.handle_of(self.device())?))
     }
 
     /// Has the backend give back the freed memory that it keeps for reuse, so that another library
@@ -96,11 +95,16 @@ impl Accelerator {
 
     /// Whether it has a built-in op for inputs and an output of these types.
     pub fn supports(&self, op: &OpName, input: DataType, output: DataType) -> bool {
-        let (Some(kind), Ok(serving)) = (OpKind::named(op), self.bay().serving()) else {
-            return false;
-        };
-        let device = serving.handle_of(self.device());
-        device.is_ok_and(|device| serving.supports(device, kind, Types { input, output }))
+        let Some(kind) = OpKind::named(op) else { return false };
+        let supported = self.bay().ask(|serving| {
+            let device = serving.handle_of(self.device())?;
+            let lacking = || Error::new(Code::UNSUPPORTED, "it lacks the op", "");
+            serving
+                .supports(device, kind, Types { input, output })
+                .then_some(())
+                .ok_or_else(lacking)
+        });
+        supported.is_ok()
     }
 }
 

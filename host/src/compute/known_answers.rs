@@ -105,7 +105,7 @@ impl Examinee<'_> {
             let values = pattern(LEN, 8, 13);
             let buffer = checker.upload::<u32>(&values)?;
             let endless = TimeLimit::endless();
-            checker.stream.bay().swap(next, next.devices()?, &endless, &endless).0?;
+            checker.stream.bay().swap(next, next.devices()?, None, &endless, &endless).0?;
             self.instance.destroy_leftovers();
             checker.expect("a handover", &buffer, values)
         })

@@ -23,7 +23,7 @@ pub(crate) struct Examinee<'a> {
 impl Examinee<'_> {
     /// Lends `work` a context in a bay of its own, which leaves the program's counts alone.
     pub(crate) fn with_context<T>(self, work: impl FnOnce(&Context) -> Result<T>) -> Result<T> {
-        let bay = Bay::new(self.id, || {});
+        let bay = Bay::private(self.id);
         bay.dock(self.instance.clone(), vec![self.device.clone()]);
         let accelerator = Accelerator::new(bay.clone(), bay.all_devices().remove(0));
         let outcome = accelerator.create_context().and_then(|context| work(&context));

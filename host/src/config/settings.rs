@@ -50,6 +50,11 @@ pub(crate) struct Settings {
     max_slowdown: Option<f64>,
     /// Refuse a build whose trial could not be run. Otherwise it gives a warning.
     require_trial: bool,
+    /// With "process", each generation runs in a worker process, and may crash or hang without ending
+    /// the program. Linux only.
+    pub(super) isolation: Isolation,
+    /// Kill an isolated backend's worker if its queued work makes no progress for this long.
+    work_timeout_seconds: Option<Seconds>,
     /// Quarantine a build that crashes the process. By default the command does, and a program that
     /// embeds the host does not.
     pub(crate) remember_crashes: Option<bool>,
@@ -88,6 +93,14 @@ impl Seconds {
 #[schemars(inline)]
 struct SecondsOrOff(#[schemars(range(min = 0, max = 31_536_000))] f64);
 
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+#[schemars(inline)]
+pub(crate) enum Isolation {
+    None,
+    Process,
+}
+
 /// The rules by which one plugin's new builds get in, and stay.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Rollout {
@@ -95,6 +108,8 @@ pub(crate) struct Rollout {
     pub(crate) probation: Duration,
     pub(crate) max_slowdown: Option<f64>,
     pub(crate) require_trial: bool,
+    pub(crate) isolation: Isolation,
+    pub(crate) work_timeout: Option<Duration>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -120,6 +135,10 @@ pub(crate) struct PluginSettings {
     max_slowdown: Option<f64>,
     /// Overrides the host's `require_trial`.
     require_trial: Option<bool>,
+    /// Overrides the host's `isolation`.
+    isolation: Option<Isolation>,
+    /// Overrides the host's `work_timeout_seconds`.
+    work_timeout_seconds: Option<Seconds>,
     /// The plugin's own settings, as its schema describes them.
     pub(crate) config: Map<String, Value>,
 }
@@ -135,6 +154,8 @@ impl Default for PluginSettings {
             probation_seconds: None,
             max_slowdown: None,
             require_trial: None,
+            isolation: None,
+            work_timeout_seconds: None,
             config: Map::new(),
         }
     }
@@ -156,6 +177,8 @@ impl Default for Settings {
             probation_seconds: SecondsOrOff(600.0),
             max_slowdown: None,
             require_trial: false,
+            isolation: Isolation::None,
+            work_timeout_seconds: None,
             remember_crashes: None,
             state_dir: None,
             staging_dir: None,
@@ -213,7 +236,23 @@ impl Settings {
             probation: span(own.probation_seconds, self.probation_seconds),
             max_slowdown: own.max_slowdown.or(self.max_slowdown),
             require_trial: own.require_trial.unwrap_or(self.require_trial),
+            isolation: own.isolation.unwrap_or(self.isolation),
+            work_timeout: own.work_timeout_seconds.or(self.work_timeout_seconds).map(Seconds::get),
         }
+    }
+
+    /// Turns isolation off wherever it is asked for, and returns a problem for each such place.
+    pub(super) fn refuse_isolation(&mut self) -> Vec<Problem> {
+        let own = self.plugins.iter_mut().filter_map(|(id, plugin)| {
+            Some((Problem::child("/plugins", id), plugin.isolation.as_mut()?))
+        });
+        let all = [(String::new(), &mut self.isolation)].into_iter().chain(own);
+        let message = "isolation needs Linux; remove this setting, and the flag `--isolate`";
+        all.filter_map(|(at, isolation)| {
+            let was = std::mem::replace(isolation, Isolation::None);
+            (was == Isolation::Process).then(|| Problem::new(at + "/isolation", message))
+        })
+        .collect()
     }
 
     /// Whether the user named the folders, so that a missing one is worth a word.

@@ -15,13 +15,14 @@ use super::Host;
 use super::core::Core;
 use crate::catalog::Plugin;
 use crate::compute::Context;
-use crate::config::{Document, Settings, Sources};
+use crate::config::{Document, Isolation, Settings, Sources};
 use crate::error::{Code, Error, Result};
 use crate::observe::{Bus, Subscription};
 use crate::policy::Policy;
+use crate::probe::ProbeCommand;
 use crate::quarantine::Quarantine;
 use crate::supervisor::{self, Options, Survey};
-use crate::trial::{ProbeCommand, own_probe_command};
+use crate::trial::own_probe_command;
 
 /// Sets up a [`Host`]. What is set here overrides the environment and the config file.
 #[must_use]
@@ -40,6 +41,7 @@ impl Default for Builder {
             options: Options {
                 check: None,
                 probe: own_probe_command(),
+                runs_trials: true,
                 watch: false,
                 auto_start: true,
             },
@@ -99,7 +101,7 @@ impl Builder {
         self
     }
 
-    /// Tries new plugins in this program, which must call [`probe_hook`](crate::probe_hook) as
+    /// Runs trials and workers in this program, which must call [`probe_hook`](crate::probe_hook) as
     /// the `hotbay` command does. It serves a program that cannot call that itself, and should be of
     /// the same release of hotbay.
     pub fn probe_command(mut self, program: impl Into<PathBuf>, args: &[&str]) -> Self {
@@ -151,16 +153,26 @@ impl Builder {
         self
     }
 
+    /// Whether backends run in worker processes, where they may crash or hang without ending the
+    /// program. It sets the config's `isolation`, to which a plugin's own is an exception.
+    ///
+    /// It needs Linux, and [`probe_hook`](crate::probe_hook) or
+    /// [`probe_command`](Self::probe_command).
+    pub fn isolate(mut self, isolate: bool) -> Self {
+        self.sources.isolation = Some(if isolate { Isolation::Process } else { Isolation::None });
+        self
+    }
+
     /// For `hotbay quarantine`.
     #[doc(hidden)]
     pub fn quarantine(&self) -> Result<Quarantine> {
         Quarantine::of(&*self.settings()?)
     }
 
-    /// For `hotbay check`, whose process is itself a trial.
+    /// Loads files with no trial. It is for `hotbay check`, whose process is itself a trial.
     #[doc(hidden)]
     pub fn without_probe(mut self) -> Self {
-        self.options.probe = None;
+        self.options.runs_trials = false;
         self
     }
 

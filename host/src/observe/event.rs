@@ -165,6 +165,25 @@ pub enum EventKind {
         #[cfg_attr(test, schemars(with = "f64"))]
         pause: Duration,
     },
+    /// An isolated generation's worker has died, or was killed. Unfinished work fails, and other
+    /// calls wait for the next worker.
+    #[non_exhaustive]
+    Crashed {
+        /// How it ended, with its last output.
+        error: Error,
+    },
+    /// A new worker serves, after a `crashed`.
+    #[non_exhaustive]
+    Recovered {
+        /// The time since the death was found.
+        #[serde(rename = "seconds", serialize_with = "super::seconds")]
+        #[cfg_attr(test, schemars(with = "f64"))]
+        took: Duration,
+        /// Buffers whose contents outlived the worker.
+        buffers_kept: usize,
+        /// Buffers that must be written again.
+        buffers_lost: usize,
+    },
     /// A generation's code stays mapped after unloading.
     #[non_exhaustive]
     Retained {
@@ -195,6 +214,8 @@ impl EventKind {
             Self::RolledBack { .. } => "rolled-back",
             Self::Reconfigured {} => "reconfigured",
             Self::SwapFailed { .. } => "swap-failed",
+            Self::Crashed { .. } => "crashed",
+            Self::Recovered { .. } => "recovered",
             Self::Retained { .. } => "retained",
             Self::Missed { .. } => "missed",
         }
@@ -207,6 +228,7 @@ impl EventKind {
             | Self::Error { error }
             | Self::Warning { error }
             | Self::RolledBack { error, .. }
+            | Self::Crashed { error }
             | Self::SwapFailed { error, .. } => Some(error),
             _ => None,
         }
@@ -252,12 +274,16 @@ impl fmt::Display for EventKind {
             | Self::Error { error }
             | Self::Warning { error }
             | Self::RolledBack { error, .. }
+            | Self::Crashed { error }
             | Self::SwapFailed { error, .. } => write!(f, "{error} [{}]", error.code()),
             Self::Fallback { device, reason } => write!(f, "using {device}{}", because(reason)),
             Self::Ready { devices } if devices.is_empty() => f.write_str("no device"),
             Self::Ready { devices } => f.write_str(&devices.join(", ")),
             Self::Swapped(Swap { pause, buffers, bytes_copied, .. }) => {
                 write!(f, "paused {pause:.1?}, {buffers} buffers, {bytes_copied} bytes copied")
+            }
+            Self::Recovered { took, buffers_kept, buffers_lost } => {
+                write!(f, "after {took:.1?}, {buffers_kept} buffers kept, {buffers_lost} lost")
             }
             Self::Reconfigured {} => f.write_str("the new config applies"),
             Self::Retained { reason } => write!(f, "the code stays mapped{}", because(reason)),

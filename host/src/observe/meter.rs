@@ -5,7 +5,6 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use hotbay_plugin_api::ErrorKind;
 use parking_lot::Mutex;
 use slab::Slab;
 
@@ -125,7 +124,7 @@ impl Meter {
         let code =
             if has_room { error.code().clone() } else { Code::from_backend("", error.kind()) };
         *closed.errors.entry(code).or_default() += 1;
-        if error.kind() == ErrorKind::Fault {
+        if error.is_fault_of_call() {
             closed.faults += 1;
             closed.last_fault = Some(error.clone());
         }

@@ -29,6 +29,7 @@ const FAMILIES: &[(&str, &str, &str)] = &[
         "The longest that each swap, failed or not, held a call back.",
     ),
     ("rollbacks_total", "counter", "Swaps that went back from a quarantined build."),
+    ("crashes_total", "counter", "Workers that have died while they served."),
     ("quarantined_builds", "gauge", "Builds that could run, but are quarantined."),
     ("probation_left_seconds", "gauge", "How much longer the serving build is on probation."),
     ("plugin_warnings", "gauge", "Warnings about the serving build."),
@@ -99,6 +100,7 @@ impl Samples {
             status.pauses,
         );
         self.add("rollbacks_total", &[plugin], status.rollbacks as f64);
+        self.add("crashes_total", &[plugin], status.crashes as f64);
         self.add("quarantined_builds", &[plugin], status.quarantined as f64);
         let left = status.probation_left.unwrap_or_default();
         self.add("probation_left_seconds", &[plugin], left.as_secs_f64());

@@ -123,6 +123,10 @@ pub struct PluginStatus {
     /// How much longer the serving build is on probation, if it is.
     #[serde(rename = "probation_seconds_left", serialize_with = "optional_seconds")]
     pub probation_left: Option<Duration>,
+    /// The id of the process that runs it, if it is isolated and its worker is not being replaced.
+    pub worker_pid: Option<u32>,
+    /// Workers that have died while they served.
+    pub crashes: u64,
     /// Swaps that went back from a quarantined build.
     pub rollbacks: u64,
     /// The number of its builds that are quarantined, among those that could run.
@@ -158,6 +162,8 @@ impl PluginStatus {
             error: None,
             warnings: Vec::new(),
             probation_left: None,
+            worker_pid: None,
+            crashes: 0,
             rollbacks: 0,
             quarantined: 0,
             swaps: 0,

@@ -58,6 +58,7 @@ impl Row {
             probation_left: self
                 .probation_end
                 .and_then(|end| end.checked_duration_since(Instant::now())),
+            worker_pid: self.bay.worker_pid(),
             devices,
             ..self.status.clone()
         }
@@ -156,6 +157,11 @@ impl Board {
 
     pub(super) fn row<R>(&self, id: &str, change: impl FnOnce(&mut Row) -> R) -> R {
         self.change(|all| change(all.rows.get_mut(id).expect("a keeper has a row")))
+    }
+
+    /// A worker may die after its backend's row has gone, since handles can outlive the host.
+    pub(super) fn count_crash(&self, id: &str) {
+        self.change(|all| all.rows.get_mut(id).map(|row| row.status.crashes += 1));
     }
 
     pub(super) fn keepers_have_settled(&self) -> bool {

@@ -1,6 +1,7 @@
 //! One loaded build with one config, and the work of each step on it.
 
 mod vetting;
+mod workers;
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -8,6 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub(super) use vetting::{LARGEST_SHAPE, Terms};
+pub(super) use workers::{Tell, runs_isolated};
 
 use super::probation::Earlier;
 use super::shared::{Message, Shared};
@@ -24,6 +26,7 @@ const STILL_CALLED: &str = "a call into it has not returned";
 
 pub(super) struct Generation {
     shared: Arc<Shared>,
+    tell: Tell,
     pub(super) source: Source,
     pub(super) candidate: Arc<Candidate>,
     pub(super) state: State,
@@ -70,7 +73,7 @@ pub(super) fn usable_devices(
 
 impl Generation {
     pub(super) fn new(
-        shared: &Arc<Shared>,
+        (shared, tell): (&Arc<Shared>, &Tell),
         candidate: &Arc<Candidate>,
         terms: Terms,
         number: u64,
@@ -79,6 +82,7 @@ impl Generation {
         let manifest = &candidate.plugin.manifest;
         Self {
             shared: shared.clone(),
+            tell: tell.clone(),
             source: Source {
                 plugin: manifest.id.clone(),
                 version: manifest.version.clone(),
@@ -249,12 +253,16 @@ impl Generation {
                 };
                 this.try_out(&staged, settings, limit)?;
                 this.staged = Some(Arc::new(staged));
-                if settings.remember_crashes == Some(true) {
+                if settings.remember_crashes == Some(true) && !this.is_isolated() {
                     this.remember_crashes(settings);
                 }
             }
             let (staged, crashes) = (this.staged.clone(), this.crashes.clone());
-            let instance = limit.run("loading", move |_| {
+            let worker_terms = this.worker_terms(settings)?;
+            let instance = limit.run("loading", move |watch| {
+                if let Some(terms) = worker_terms {
+                    return Instance::isolated(terms, watch.flag());
+                }
                 let id = &plugin.manifest.id;
                 if let Origin::BuiltIn(query) = plugin.origin {
                     return Instance::create(Image::built_in(id, query)?);

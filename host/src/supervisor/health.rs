@@ -10,7 +10,7 @@ use hotbay_plugin_api::{DeviceFacts, ErrorKind, Health, HealthReport};
 use super::evidence::Evidence;
 use crate::bay::{Bay, Device, ServingGuard};
 use crate::compute::Examinee;
-use crate::error::Error;
+use crate::error::{Code, Error};
 use crate::time_limit::Cancel;
 
 /// Each check runs this many of the shapes in use, each shrunk to this [cost](Case::cost).
@@ -65,6 +65,11 @@ impl Round {
         self.answered.raise();
         let mut evidence = Vec::new();
         let reports = devices.into_iter().zip(own).filter_map(|((device, handle), own)| {
+            // A worker that was killed under the check says nothing about the device.
+            if own.as_ref().is_err_and(|error| is_crash(error) && error.kind() != ErrorKind::Fault)
+            {
+                return None;
+            }
             let report = own.clone().unwrap_or_else(|error| report_of(&error));
             let fault = own.err().filter(|error| error.kind() == ErrorKind::Fault);
             let status = device.health().status;
@@ -84,7 +89,12 @@ impl Round {
             let report = match computed {
                 // A device that the program has filled is not ill.
                 Err((error, case)) if error.kind() != ErrorKind::OutOfMemory => {
-                    evidence.extend(Evidence::gather(examinee, &error, case));
+                    let found = Evidence::gather(examinee, &error, case);
+                    // A crash fails the work of every stream, so it is the check's only if it repeats.
+                    if is_crash(&error) && found.as_ref().is_none_or(|it| !it.repeats) {
+                        return None;
+                    }
+                    evidence.extend(found);
                     self.report_on(&error, case.is_some(), &listed.facts)
                 }
                 _ => report,
@@ -137,6 +147,10 @@ impl Round {
         }
         report
     }
+}
+
+fn is_crash(error: &Error) -> bool {
+    *error.code() == Code::BACKEND_CRASHED
 }
 
 fn report_of(error: &Error) -> HealthReport {

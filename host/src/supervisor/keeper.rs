@@ -14,13 +14,14 @@ use std::time::{Duration, Instant};
 use hotbay_plugin_api::Health;
 
 use super::failures::Failures;
-use super::generation::{Generation, usable_devices};
+use super::generation::{Generation, Tell, usable_devices};
 use super::health::Findings;
 use super::monitor::{Monitor, answer};
 use super::plan::{Current, Mode, Situation};
 use super::probation::Probation;
 use super::retirement::Retirement;
 use super::shared::{Message, Shared};
+use crate::backend::Notice;
 use crate::bay::Bay;
 use crate::catalog::{Candidate, Catalog, Sibling};
 use crate::config::Settings;
@@ -50,6 +51,8 @@ pub(super) enum Order {
     Refresh(Reply<()>),
     /// Take the findings of a health check.
     Checked(Findings),
+    /// Take note of what has become of a worker of the generation with this number.
+    Worker(u64, Notice),
     /// Announce that a device was lost, or look into its faults.
     Wake,
     /// Stop the backend, and end.
@@ -59,6 +62,7 @@ pub(super) enum Order {
 pub(super) struct Keeper {
     id: String,
     shared: Arc<Shared>,
+    tell: Tell,
     bay: Arc<Bay>,
     catalog: Arc<Catalog>,
     current: Option<Generation>,
@@ -96,13 +100,14 @@ impl Keeper {
         catalog: &Arc<Catalog>,
     ) -> Result<(mpsc::Sender<Order>, JoinHandle<()>)> {
         let (orders, inbox) = mpsc::channel();
-        let (alarm, findings) = (orders.clone(), orders.clone());
+        let (alarm, findings, notices) = (orders.clone(), orders.clone(), orders.clone());
         let bay = Bay::new(id, move || drop(alarm.send(Order::Wake)));
         let monitor = Monitor::new(bay.clone(), move |it| drop(findings.send(Order::Checked(it))));
         shared.board.add_row(id, &bay);
         let keeper = Self {
             id: id.to_owned(),
             shared: shared.clone(),
+            tell: Arc::new(move |number, notice| drop(notices.send(Order::Worker(number, notice)))),
             bay,
             catalog: catalog.clone(),
             current: None,
@@ -209,6 +214,7 @@ impl Keeper {
                 }
             }
             Order::Checked(findings) => self.take_findings(findings),
+            Order::Worker(number, notice) => self.take_notice(number, notice),
             Order::Step(..) | Order::RollBack(_) | Order::Wake | Order::Shutdown => {}
         }
     }
@@ -222,6 +228,17 @@ impl Keeper {
         let mut waiting = self.monitor.take_findings(running, findings);
         self.weigh(evidence, has_failed);
         answer(&mut waiting);
+    }
+
+    fn take_notice(&mut self, generation: u64, notice: Notice) {
+        if self.running().is_some_and(|running| running.source.generation == generation) {
+            match notice {
+                Notice::Crashed(error) => self.weigh_crash(error),
+                // The check sets the devices' health to match.
+                Notice::RestartFailed(_) => self.monitor.check_now(),
+                Notice::Recovered { .. } => self.monitor.check_if_ailing(),
+            }
+        }
     }
 
     /// Has the running generation, if there is one, list its devices again.

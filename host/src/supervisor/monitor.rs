@@ -149,6 +149,13 @@ impl Monitor {
         self.is_urgent = self.check.is_none();
     }
 
+    /// [`check_now`](Self::check_now), if some device is not known to be healthy.
+    pub(super) fn check_if_ailing(&mut self) {
+        if self.listed().any(|record| record.device.health().status > Health::Healthy) {
+            self.check_now();
+        }
+    }
+
     /// Whether these are the findings of the check in progress.
     pub(super) fn awaits(&self, running: &Generation, findings: &Findings) -> bool {
         running.source.generation == findings.generation && self.check.is_some()

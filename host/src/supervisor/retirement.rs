@@ -39,6 +39,12 @@ impl Retirement {
         }
     }
 
+    /// Ends a generation even if a call is still inside it.
+    pub(super) fn end_now(generation: Generation, reason: &'static str, limit: Duration) {
+        generation.wait_until_quiet(BRIEFLY.min(limit));
+        Retiring { generation, reason, since: Instant::now(), limit }.end();
+    }
+
     /// Ends the generations whose last call has returned, or has had its time.
     pub(super) fn tend(&mut self) {
         let is_due = |it: &mut Retiring| it.generation.is_quiet() || it.since.elapsed() >= it.limit;

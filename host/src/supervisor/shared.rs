@@ -7,11 +7,11 @@ use crate::backend::Staging;
 use crate::catalog::{Catalog, Plugin};
 use crate::compute::Context;
 use crate::observe::{Bus, Swap};
+use crate::probe::ProbeCommand;
 use crate::quarantine::QuarantineView;
 use crate::state::{State, Step};
 use crate::task::{Reply, Task};
 use crate::time_limit::Cancel;
-use crate::trial::ProbeCommand;
 
 pub(crate) struct Shared {
     pub(crate) bus: Arc<Bus>,
@@ -32,6 +32,8 @@ pub(crate) type ProgramCheck =
 pub(crate) struct Options {
     pub(crate) check: Option<ProgramCheck>,
     pub(crate) probe: Option<ProbeCommand>,
+    /// If not, the probe serves only for workers.
+    pub(crate) runs_trials: bool,
     pub(crate) watch: bool,
     pub(crate) auto_start: bool,
 }

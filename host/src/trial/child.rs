@@ -13,14 +13,14 @@ use hotbay_cases::Case;
 use hotbay_cpu_backend::Cpu;
 use hotbay_plugin_api::{ErrorKind, entry_point};
 
-use super::parent::ProbeCommand;
-use super::protocol::{Build, Findings, PROTOCOL, Report, Request, Stage, VARIABLE};
+use super::protocol::{Build, Findings, PROTOCOL, Report, Request, Stage};
 use super::timing::{self, Times};
 use crate::backend::{Image, Instance};
 use crate::child;
 use crate::compute::{Examinee, Omitted, claimed_cases};
 use crate::error::{Code, Result};
 use crate::modules::loaded_modules;
+use crate::probe::{ProbeCommand, VARIABLE};
 use crate::time_limit::Cancel;
 
 /// A shape in use is shrunk to this [cost](Case::cost), which is 256 MiB of f32 at most.
@@ -29,11 +29,15 @@ const LARGEST_SHAPE: usize = 1 << 26;
 static IS_HOOKED: AtomicBool = AtomicBool::new(false);
 
 /// Lets hosts in this program try each new plugin in a child process before loading it, so that
-/// a build that crashes, hangs or computes wrongly never gets in. Call it first in `main`.
+/// a build that crashes, hangs or computes wrongly never gets in. It also lets them isolate
+/// backends in worker processes. Call it first in `main`.
 ///
-/// The child is this same program. There, this function runs the trial and never returns.
+/// The child is this same program. There, this function runs the trial or the worker, and never
+/// returns.
 pub fn probe_hook() {
     let Some(protocol) = std::env::var_os(VARIABLE) else { return IS_HOOKED.store(true, Relaxed) };
+    #[cfg(unix)]
+    crate::backend::serve_if_worker(&protocol);
     let serve = || {
         if protocol != PROTOCOL {
             return Err(io::Error::other("the probe and the host are different releases"));
@@ -86,8 +90,9 @@ impl Child {
 
     /// Returns the candidate's slowdown, if it was timed.
     fn run(&self) -> Result<Option<f64>> {
-        let Request { id, candidate, serving, .. } = &self.request;
-        if let Some(build) = serving.as_ref().and_then(|serving| serving.build.as_ref()) {
+        let Request { id, candidate, serving, is_alone, .. } = &self.request;
+        if let Some(build) = serving.as_ref().filter(|_| !is_alone).and_then(|it| it.build.as_ref())
+        {
             self.reach(Stage::MappingServing);
             // An image that is only dropped stays mapped.
             drop(self.open(build));

@@ -2,16 +2,15 @@
 //!
 //! Nothing passes through a file, so neither a full disk nor a flood of output affects a trial.
 
-use std::ffi::OsString;
 use std::io::{self, BufRead, BufReader, Read, Write};
-use std::path::PathBuf;
-use std::process::{Child, Command, ExitStatus, Stdio};
+use std::process::{Child, ExitStatus, Stdio};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::time::Duration;
 
-use super::protocol::{Findings, PROTOCOL, Report, Request, Stage, VARIABLE};
+use super::protocol::{Findings, PROTOCOL, Report, Request, Stage};
 use crate::child::{LAST_OUTPUT, Tail, was_killed};
 use crate::error::{Code, Error, Result};
+use crate::probe::ProbeCommand;
 use crate::sync::{Instant, spawn};
 use crate::time_limit::TimeLimit;
 
@@ -19,14 +18,6 @@ use crate::time_limit::TimeLimit;
 const TICK: Duration = Duration::from_millis(10);
 /// A longer line is no report.
 const LONGEST_REPORT: u64 = 1 << 20;
-
-/// A program that calls [`probe_hook`](crate::probe_hook).
-#[derive(Clone, Debug, Default)]
-pub(crate) struct ProbeCommand {
-    /// By default, the one that is running.
-    pub(crate) program: Option<PathBuf>,
-    pub(crate) args: Vec<OsString>,
-}
 
 /// How one child fared.
 pub(super) struct Run {
@@ -75,25 +66,9 @@ impl ProbeCommand {
         run
     }
 
-    fn program(&self) -> PathBuf {
-        let own = || std::env::current_exe().ok().filter(|path| path.exists());
-        // The link still works when the program's file has been upgraded under it.
-        self.program.clone().or_else(own).unwrap_or_else(|| "/proc/self/exe".into())
-    }
-
     fn spawn(&self) -> io::Result<Child> {
-        let mut command = Command::new(self.program());
-        command.args(&self.args).env(VARIABLE, PROTOCOL);
-        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
-        // Ctrl-C is for the host to handle; it must not look like a crash of the plugin.
-        #[cfg(unix)]
-        std::os::unix::process::CommandExt::process_group(&mut command, 0);
-        #[cfg(windows)]
-        std::os::windows::process::CommandExt::creation_flags(
-            &mut command,
-            windows_sys::Win32::System::Threading::CREATE_NEW_PROCESS_GROUP,
-        );
-        command.spawn()
+        let mut command = self.command(PROTOCOL);
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()
     }
 
     fn follow(

@@ -6,19 +6,16 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use hotbay_cases::Case;
-use hotbay_plugin_api::ErrorKind;
 use serde::{Deserialize, Serialize};
 
 use crate::backend::Staged;
 use crate::catalog::{Candidate, Sibling};
 use crate::compute::Omitted;
-use crate::error::{Code, Error};
+use crate::error::SentError;
 
-/// Holds [`PROTOCOL`] in the child's environment.
-pub(super) const VARIABLE: &str = "HOTBAY_PROBE";
 /// Raised whenever a request, a report or the set of cases changes: the child may be of another
 /// release, and so may a remembered trial.
-pub(super) const PROTOCOL: &str = "2";
+pub(super) const PROTOCOL: &str = "3";
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Request {
@@ -26,6 +23,8 @@ pub(super) struct Request {
     pub(super) candidate: Build,
     /// Two generations of it may run side by side.
     pub(super) overlaps: bool,
+    /// The host will not map it beside the serving build, since one of the two is isolated.
+    pub(super) is_alone: bool,
     pub(super) serving: Option<Serving>,
     /// How long the cases may take on each device.
     pub(super) budget: Duration,
@@ -123,36 +122,4 @@ pub(super) struct Findings {
     pub(super) omitted: Omitted,
     /// Every library that was loaded.
     pub(super) libraries: Vec<PathBuf>,
-}
-
-/// An [`Error`] with its kind, which users' JSON leaves out.
-#[derive(Clone, Serialize, Deserialize)]
-pub(super) struct SentError {
-    code: Code,
-    message: String,
-    help: String,
-    kind: usize,
-}
-
-const KINDS: [ErrorKind; 6] = [
-    ErrorKind::Fault,
-    ErrorKind::Invalid,
-    ErrorKind::Unsupported,
-    ErrorKind::OutOfMemory,
-    ErrorKind::Unavailable,
-    ErrorKind::DeviceLost,
-];
-
-impl From<Error> for SentError {
-    fn from(error: Error) -> Self {
-        let kind = KINDS.iter().position(|&kind| kind == error.kind()).unwrap_or(0);
-        let (message, help) = (error.message().to_owned(), error.help().to_owned());
-        Self { code: error.code().clone(), message, help, kind }
-    }
-}
-
-impl From<SentError> for Error {
-    fn from(SentError { code, message, help, kind }: SentError) -> Self {
-        Self::new(code, message, help).of_kind(*KINDS.get(kind).unwrap_or(&ErrorKind::Fault))
-    }
 }

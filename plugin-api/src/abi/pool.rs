@@ -16,4 +16,13 @@ pub struct PoolTable {
     ///
     /// The host calls it when a trial or the next generation needs room, and when the program asks.
     pub trim: unsafe extern "C" fn(instance: Instance, device: Device, error: ErrorSink) -> Status,
+
+    /// Stores the most freed memory that may be kept on a device. Where the host owns the memory,
+    /// it is the host that keeps freed buffers, within this limit. It makes no context.
+    pub limit: unsafe extern "C" fn(
+        instance: Instance,
+        device: Device,
+        out: *mut u64,
+        error: ErrorSink,
+    ) -> Status,
 }

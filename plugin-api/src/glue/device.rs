@@ -141,7 +141,7 @@ pub(super) const fn fence_table<B: Backend>() -> abi::FenceTable {
 }
 
 pub(super) const fn pool_table<B: Backend>() -> abi::PoolTable {
-    abi::PoolTable { trim: trim_pool::<B> }
+    abi::PoolTable { trim: trim_pool::<B>, limit: pool_limit::<B> }
 }
 
 entries! {
@@ -153,6 +153,10 @@ entries! {
 
     fn trim_pool(backend, device: abi::Device) {
         backend.trim_pool(ordinal(device)?)
+    }
+
+    fn pool_limit(backend, device: abi::Device, out: *mut u64) {
+        store(out, || backend.pool_limit(ordinal(device)?))
     }
 }
 

@@ -139,6 +139,12 @@ pub trait Memory: Streams {
         Ok(())
     }
 
+    /// The most freed memory that may be kept for reuse on a device. When the backend is isolated,
+    /// it is the host that keeps freed buffers, within this limit.
+    fn pool_limit(&self, _device: u32) -> Result<u64> {
+        Err(Error::unsupported("this backend sets no limit on freed memory"))
+    }
+
     /// Where the host sees a pinned or unified buffer.
     fn host_address(&self, _buffer: &Self::Buffer) -> Result<HostAddress> {
         Err(Error::unsupported("this backend's memory cannot be viewed from the host"))

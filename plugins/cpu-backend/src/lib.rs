@@ -46,7 +46,8 @@ pub struct Config {
 
 impl Backend for Cpu {
     const MANIFEST: &'static str = include_str!("../manifest.json");
-    const INTERFACES: Interfaces<Self> = Interfaces::new().ops().kernels().handover().native();
+    const INTERFACES: Interfaces<Self> =
+        Interfaces::new().ops().kernels().handover().native().import();
     type Config = Config;
 
     fn validate(config: &Config) -> Vec<Finding> {

@@ -1,10 +1,10 @@
-//! Buffers, the pool of freed ones, and their handover.
+//! Buffers, the pool of freed ones, their handover and their import.
 
 use std::sync::Mutex;
 
 use hotbay_plugin_api::{
-    AllocRequest, Allocation, Element, Error, Handover, HostAddress, HostMemory, Memory, Offer,
-    Ownership, Result, Span,
+    AllocRequest, Allocation, Element, Error, Foreign, Handover, HostAddress, HostMemory, Import,
+    Memory, Offer, Ownership, Result, Span,
 };
 
 use crate::stream::Stream;
@@ -35,6 +35,17 @@ struct State {
 impl State {
     fn spare_bytes(&self) -> u64 {
         self.spares.iter().map(|block| block.size() as u64).sum()
+    }
+
+    fn check_room(&self, size: u64) -> Result<()> {
+        let Self { used, limit, .. } = *self;
+        if limit > 0 && used.saturating_add(size) > limit {
+            let message = format!("{size} more bytes do not fit: {used} of {limit} are in use");
+            return Err(Error::out_of_memory(message).with_help(
+                "drop buffers, or raise `memory_limit_bytes` or the container's memory limit",
+            ));
+        }
+        Ok(())
     }
 
     /// Returns the spares that no longer fit, to be released outside the lock.
@@ -83,13 +94,7 @@ impl Pool {
     fn take(&self, request: &AllocRequest) -> Result<HostMemory> {
         let size = request.size as u64;
         let mut state = lock(&self.state);
-        if state.limit > 0 && state.used.saturating_add(size) > state.limit {
-            let State { used, limit, .. } = *state;
-            let message = format!("{size} more bytes do not fit: {used} of {limit} are in use");
-            return Err(Error::out_of_memory(message).with_help(
-                "drop buffers, or raise `memory_limit_bytes` or the container's memory limit",
-            ));
-        }
+        state.check_room(size)?;
         let fits = |block: &HostMemory| {
             let slack = block.size().checked_sub(request.size);
             block.kind() == request.kind && slack.is_some_and(|slack| slack <= request.size / 8)
@@ -187,6 +192,10 @@ impl Memory for Cpu {
         Ok(())
     }
 
+    fn pool_limit(&self, _: u32) -> Result<u64> {
+        Ok(lock(&self.pool.state).spare_limit)
+    }
+
     fn host_address(&self, buffer: &HostMemory) -> Result<HostAddress> {
         // SAFETY: the block is ordinary memory, and is touched only by the work given to a stream.
         Ok(unsafe { HostAddress::new(buffer.start()) })
@@ -254,5 +263,20 @@ unsafe impl Handover for Cpu {
     #[inline]
     fn commit(&self, buffer: &mut HostMemory, ownership: Ownership) {
         buffer.commit(ownership);
+    }
+}
+
+// SAFETY: an imported `HostMemory` is not owned, so the pool does not keep it, and `free` touches no
+// bytes.
+unsafe impl Import for Cpu {
+    fn import(&self, _: u32, range: Foreign<'_>) -> Result<HostMemory> {
+        // SAFETY: as above.
+        let block = unsafe { HostMemory::import(&range) }?;
+        let mut state = lock(&self.pool.state);
+        if !range.is_existing() {
+            state.check_room(block.size() as u64)?;
+        }
+        state.used += block.size() as u64;
+        Ok(block)
     }
 }

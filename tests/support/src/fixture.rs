@@ -98,6 +98,28 @@ impl Fixture {
         self.with(json!({ "at": at, "what": what, "in_trials": true }))
     }
 
+    /// Does `what` at every call of `at` in a worker's process.
+    pub fn fault_in_workers(self, at: &str, what: &str) -> Self {
+        self.with(json!({ "at": at, "what": what, "in_workers": true }))
+    }
+
+    /// Does `what` at the next call of `at` in a worker, each time that `switch` is
+    /// [armed](Switch::arm).
+    pub fn fault_when_armed(self, switch: &Switch, at: &str, what: &str) -> Self {
+        let switch = switch.path();
+        self.with(json!({ "at": at, "what": what, "switch": switch, "is_spent_by_use": true, "in_workers": true }))
+    }
+
+    /// Takes away import, so that isolated it can only adopt the host's memory.
+    pub fn without_import(self) -> Self {
+        self.fault("import", "unsupported")
+    }
+
+    /// Takes away import and handover, so that isolated it keeps its buffers in its worker.
+    pub fn with_own_memory(self) -> Self {
+        self.without_import().fault("describe", "unsupported").fault("adopt", "unsupported")
+    }
+
     /// Claims one type for its ops, which makes a whole trial quick.
     pub fn only_f32(self) -> Self {
         self.script("devices", json!([{ "capabilities": { "data_types": ["f32"] } }]))

@@ -22,7 +22,7 @@ pub use command::{Ran, Running, hotbay_path};
 pub use events::Events;
 pub use fixture::{Fixture, answer_of, with_section};
 pub use own_process::{in_own_process, in_own_process_under, thread_count};
-pub use site::Site;
+pub use site::{Site, is_isolated_run};
 pub use switch::{Switch, SwitchedOn};
 pub use traffic::{Traffic, stream_on};
 

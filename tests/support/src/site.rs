@@ -15,13 +15,36 @@ use crate::{Events, Ran, Running, built_library, hotbay_path};
 ///
 /// Dropping it fails the test if a [`Fixture`](crate::Fixture) that ran from it saw the host break
 /// one of the ABI's rules.
-pub struct Site(TempDir);
+pub struct Site {
+    folder: TempDir,
+    is_isolated: bool,
+}
+
+/// Whether this run of the tests isolates the backends of every site that does not choose for itself.
+pub fn is_isolated_run() -> bool {
+    std::env::var_os("HOTBAY_TEST_ISOLATED").is_some()
+}
 
 impl Site {
     /// Empty, with a config that keeps every file inside the site.
     #[expect(clippy::new_without_default)]
     pub fn new() -> Self {
-        let site = Self(tempfile::Builder::new().prefix("hotbay-test-").tempdir().unwrap());
+        Self::with_isolation(is_isolated_run())
+    }
+
+    /// For a test of what happens only when a plugin is loaded in the program's own process.
+    pub fn in_process() -> Self {
+        Self::with_isolation(false)
+    }
+
+    /// For a test of workers.
+    pub fn isolated() -> Self {
+        Self::with_isolation(true)
+    }
+
+    fn with_isolation(is_isolated: bool) -> Self {
+        let folder = tempfile::Builder::new().prefix("hotbay-test-").tempdir().unwrap();
+        let site = Self { folder, is_isolated };
         ["plugins", "tmp"].iter().for_each(|dir| fs::create_dir(site.path(dir)).unwrap());
         site.configure(json!({}));
         site
@@ -29,9 +52,13 @@ impl Site {
 
     /// With the real CPU plugin in it.
     pub fn with_cpu() -> Self {
-        let site = Self::new();
-        site.install("libhotbay_cpu.so", &fs::read(built_library("hotbay_cpu")).unwrap());
-        site
+        Self::new().and_cpu()
+    }
+
+    /// Puts the real CPU plugin in it.
+    pub fn and_cpu(self) -> Self {
+        self.install("libhotbay_cpu.so", &fs::read(built_library("hotbay_cpu")).unwrap());
+        self
     }
 
     /// Compiled kernels, shared by all tests so that each is compiled once.
@@ -41,7 +68,7 @@ impl Site {
 
     /// A path inside the site.
     pub fn path(&self, relative: impl AsRef<Path>) -> PathBuf {
-        self.0.path().join(relative)
+        self.folder.path().join(relative)
     }
 
     /// A path inside the plugin directory.
@@ -71,18 +98,21 @@ impl Site {
         keys.entry("state_dir").or_insert(json!("state"));
         keys.entry("trial_seconds").or_insert(json!(0));
         keys.entry("staging_dir").or_insert(json!("tmp"));
+        if self.is_isolated {
+            keys.entry("isolation").or_insert(json!("process"));
+        }
         self.put(&self.path("config.json"), config.to_string().as_bytes());
     }
 
     /// A host on this site that probes with the real command and has no built-in backend.
     pub fn builder(&self) -> Builder {
-        self.builder_without_trial().probe_command(hotbay_path(), &[])
+        let builder = Host::builder().builtin(false).probe_command(hotbay_path(), &[]);
+        builder.plugin_dir(self.path("plugins")).config_file(self.path("config.json"))
     }
 
     /// [`builder`](Self::builder) with no trial in a child process, so every fault reaches the host.
     pub fn builder_without_trial(&self) -> Builder {
-        let builder = Host::builder().builtin(false);
-        builder.plugin_dir(self.path("plugins")).config_file(self.path("config.json"))
+        self.builder().without_probe()
     }
 
     /// Starts [`builder`](Self::builder), watching, and waits for its first scan to settle.
@@ -101,7 +131,7 @@ impl Site {
         let mut words =
             wrapper.iter().copied().chain([hotbay.to_str().unwrap()]).chain(args.iter().copied());
         let mut command = Command::new(words.next().unwrap());
-        command.args(words).current_dir(self.0.path());
+        command.args(words).current_dir(self.folder.path());
         for name in [
             "RUST_LOG",
             "XDG_CONFIG_HOME",

@@ -31,6 +31,11 @@ impl Switch {
         self
     }
 
+    /// Turns it on for a fault that turns it off again.
+    pub fn arm(&self) {
+        File::create(&self.0).unwrap();
+    }
+
     /// Turns it on until the result is dropped.
     pub fn on(&self) -> SwitchedOn {
         File::create(&self.0).unwrap();

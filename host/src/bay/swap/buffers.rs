@@ -1,6 +1,7 @@
 //! Buffers in a swap. The next generation borrows each buffer's memory if it can, and else gets a
 //! copy.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, SeqCst};
 
@@ -32,6 +33,8 @@ pub(super) struct MovedBuffers {
     lent: Vec<BufferHandle>,
     adopted: Vec<BufferHandle>,
     pub(super) bytes_copied: u64,
+    /// The bytes that a worker of the old generation took with it, by their buffer's place.
+    lost: Vec<(u32, Range<usize>, Error)>,
 }
 
 impl Drop for MovedBuffers {
@@ -62,6 +65,7 @@ impl MovedBuffers {
             lent,
             adopted,
             bytes_copied: 0,
+            lost: Vec::new(),
         }
     }
 
@@ -69,9 +73,11 @@ impl MovedBuffers {
         let register = bay.register.bypass();
         let (count, places) = (register.buffers.len(), register.buffers.capacity());
         // The ABI allows no handover beside a health check's work or another handover call, and
-        // either may be stuck.
-        let can_lend = register.abandoned_calls.iter().all(|call| call.load(SeqCst) == 0)
+        // either may be stuck. An isolated generation lends with no call to its backend.
+        let is_quiet = register.abandoned_calls.iter().all(|call| call.load(SeqCst) == 0)
             && bay.checks.is_empty();
+        let old = &attempt.old.instance;
+        let can_lend = self.next.can_borrow_from(old) && (is_quiet || old.is_isolated());
         drop(register);
 
         let (mut batch, mut description) = (Vec::with_capacity(BATCH), Description::default());
@@ -136,8 +142,9 @@ impl MovedBuffers {
         for offset in (0..cell.size).step_by(PIECE) {
             let bytes = &mut bytes[..PIECE.min(cell.size - offset)];
             attempt.call_old(from.0, watch, |old| {
-                on_own_stream(old, old_device, |stream| {
-                    old.download(stream, Place { buffer: from, offset }, bytes)
+                let from = Place { buffer: from, offset };
+                old.salvage(from, bytes).unwrap_or_else(|| {
+                    on_own_stream(old, old_device, |stream| old.download(stream, from, bytes))
                 })
             })?;
             watch.proceed()?;
@@ -147,18 +154,32 @@ impl MovedBuffers {
                 Ok(())
             })?;
         }
+        if let Some((ranges, error)) = attempt.old.instance.lost(from) {
+            self.lost.extend(ranges.into_iter().map(|bytes| (cell.index, bytes, error.clone())));
+        }
+        if cell.is_frozen.load(Acquire) {
+            self.next.freeze(to)?;
+        }
         self.bytes_copied += cell.size as u64;
         Ok(())
     }
 
     /// Makes the next generation the owner of what it has borrowed.
     pub(super) fn commit(&mut self, bay: &Bay, attempt: &Attempt, watch: &Watch) -> Result<()> {
+        // Copies in a worker's own memory are gone if that worker has died since.
+        let mut copies = self.handles.iter().filter(|_| self.bytes_copied > 0);
+        if let Some((_, error)) = copies.find_map(|&handle| self.next.lost(handle)) {
+            return Err(error.about("copying a buffer"));
+        }
         let lent = Arc::new(std::mem::take(&mut self.lent));
         attempt.commit(bay, lent, (&self.next, &self.adopted), watch)
     }
 
     /// Points every buffer at the next generation, and returns the old handles.
-    pub(super) fn switch(&mut self, register: &Register) -> Vec<BufferHandle> {
+    pub(super) fn switch(&mut self, bay: &Bay, register: &Register) -> Vec<BufferHandle> {
+        for (buffer, bytes, error) in self.lost.drain(..) {
+            bay.marks.add(buffer, bytes, error);
+        }
         let mut handles = std::mem::take(&mut self.handles);
         for ((index, _), handle) in register.buffers.iter().zip(&mut handles) {
             *handle = register.buffer_handles.replace(index, *handle);

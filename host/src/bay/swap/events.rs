@@ -35,7 +35,8 @@ impl SettledEvents {
         let mut clocks = HashMap::new();
         let settled = live.into_iter().map(|(index, handle, device)| {
             let clock: &Option<Clock> = clocks.entry(device.index).or_insert_with(|| {
-                let is_timed = device.facts().capabilities.profiling;
+                let is_timed =
+                    device.facts().capabilities.profiling && !attempt.old.instance.is_down();
                 let device = attempt.old.handle_of(&device).ok().filter(|_| is_timed)?;
                 attempt.call_old(NO_HANDLE, watch, |old| Clock::read(old, device)).ok()
             });

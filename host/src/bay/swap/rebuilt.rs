@@ -78,7 +78,9 @@ impl Rebuilt {
                 }
             }
         }
-        self.make_streams(bay, watch)
+        self.make_streams(bay, watch)?;
+        watch.proceed()?;
+        self.next.follow(&*bay.serving()?).map_err(|error| error.about("handing a buffer over"))
     }
 
     pub(super) fn has_every_kernel(&self, register: &Register) -> bool {
@@ -103,7 +105,7 @@ impl Rebuilt {
             // Asked about the smallest case, a backend may deny an op that it has run on others.
             let keeps_op = |kind, types| {
                 self.next.supports(*handle, kind, types)
-                    || !old.instance.supports(before, kind, types)
+                    || !(old.instance.is_down() || old.instance.supports(before, kind, types))
             };
             let capabilities = (&device.facts().capabilities, &facts.capabilities);
             if let Some(loss) =

@@ -128,6 +128,7 @@ impl Builder {
             settings,
             budget: candidate.rollout.trial,
             is_last_resort: false,
+            is_alone: true,
             serving: None,
         };
         let outcome = trial.run(command, &limit).map_err(|refusal| refusal.error)?;

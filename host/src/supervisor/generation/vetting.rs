@@ -26,6 +26,8 @@ pub(in crate::supervisor) struct Terms {
     pub(in crate::supervisor) budget: Duration,
     /// The generation that it would replace, unless that is the same build with the same config.
     pub(in crate::supervisor) serving: Option<Serving>,
+    /// It will not share a process with the generation that it would replace.
+    pub(in crate::supervisor) is_alone: bool,
     /// The build served in this process until lately. It needs no trial, and only the known answers
     /// are checked again.
     pub(in crate::supervisor) has_served: bool,
@@ -46,11 +48,12 @@ impl Generation {
         settings: &Settings,
         limit: &TimeLimit,
     ) -> Result<()> {
-        let Terms { budget, serving, has_served: false } = self.terms.clone() else {
+        let Terms { budget, serving, is_alone, has_served: false } = self.terms.clone() else {
             return Ok(());
         };
         let is_required = self.candidate.rollout.require_trial;
-        let Some(probe) = &self.shared.options.probe else {
+        let options = &self.shared.options;
+        let Some(probe) = options.probe.as_ref().filter(|_| options.runs_trials) else {
             if is_required {
                 let message = "`require_trial` is set, and the program has no way to run a trial";
                 return Err(Error::new(Code::UNTRIED, message, no_trial().help())
@@ -67,6 +70,7 @@ impl Generation {
             settings,
             budget,
             is_last_resort: self.doubt.is_some(),
+            is_alone,
             serving,
         };
         self.outcome = trial.run(probe, limit).map_err(|Refusal { error, is_flaw }| {
@@ -123,9 +127,10 @@ impl Generation {
             return Err(warnings.remove(0));
         }
         self.outcome.passed = passed;
+        let of_isolation = self.instance().isolation_warning(&fit);
         let of_trial = self.outcome.untried.iter().chain(&self.outcome.warnings).cloned();
         let subject = self.candidate.plugin.subject();
-        warnings.extend(of_trial.map(|warning| warning.about(&subject)));
+        warnings.extend(of_trial.chain(of_isolation).map(|warning| warning.about(&subject)));
         for warning in warnings {
             self.warn(warning);
         }

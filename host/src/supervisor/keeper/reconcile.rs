@@ -10,7 +10,7 @@ use crate::error::{Code, Error, Result};
 use crate::observe::{EventKind, Source, Swap};
 use crate::quarantine::Listing;
 use crate::state::{IllegalTransition, State, Step};
-use crate::supervisor::generation::usable_devices;
+use crate::supervisor::generation::{runs_isolated, usable_devices};
 use crate::supervisor::plan::{Action, Mode, Plan, unwanted};
 use crate::time_limit::{Cancel, TimeLimit};
 
@@ -37,6 +37,9 @@ impl Keeper {
     /// took over, if one did; or else the first failure, if there was one.
     pub(super) fn reconcile(&mut self, mode: Mode, limit: &TimeLimit) -> Result<Option<Swap>> {
         self.bay.set_stall_limit(Bay::closed_call_limit(self.settings().drain_seconds.get()));
+        if let Some(current) = &self.current {
+            current.set_limits(self.settings());
+        }
         // With one time for all rounds, no candidate's retry falls due before the last round.
         let now = Instant::now();
         self.note_removals();
@@ -137,6 +140,9 @@ impl Keeper {
         let (Some(current), Ok(serving)) = (&mut self.current, self.bay.serving()) else {
             return false;
         };
+        if current.is_isolated() != runs_isolated(candidate) {
+            return false;
+        }
         let is_new_config = current.candidate.config != candidate.config;
         let has_changed = is_new_config || current.candidate.requires != candidate.requires;
         if has_changed {
@@ -181,7 +187,8 @@ impl Keeper {
 
     /// Warns when a library that is already in the process has changed on disk.
     pub(super) fn note_siblings(&mut self, candidate: &Candidate) {
-        for sibling in candidate.plugin.siblings() {
+        // Each worker loads the libraries anew.
+        for sibling in candidate.plugin.siblings().iter().filter(|_| !runs_isolated(candidate)) {
             let earlier = self.siblings.insert(sibling.name.clone(), sibling.clone());
             if earlier.is_some_and(|earlier| earlier.stamp != sibling.stamp) {
                 let path = sibling.path.display();

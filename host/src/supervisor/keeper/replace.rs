@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 use hotbay_plugin_api::SwapMode;
 
 use super::Keeper;
-use crate::bay::WAIT_FOR_TRIM;
+use crate::backend::ListedDevice;
+use crate::bay::{Held, WAIT_FOR_TRIM};
 use crate::catalog::Candidate;
 use crate::error::{Code, Error, Result};
 use crate::observe::{EventKind, Swap};
@@ -14,7 +15,12 @@ use crate::state::Step;
 use crate::supervisor::failures::Circumstances;
 use crate::supervisor::generation::Generation;
 use crate::supervisor::plan::Plan;
+use crate::supervisor::retirement::Retirement;
 use crate::time_limit::TimeLimit;
+
+fn can_overlap(old: &Generation, next: &Generation) -> bool {
+    [old, next].iter().all(|it| it.candidate.plugin.manifest.swap == SwapMode::Overlap)
+}
 
 impl Keeper {
     /// Gives `candidate` a new generation, in place of the current one if there is one.
@@ -48,7 +54,14 @@ impl Keeper {
                 // Until a conviction, the earlier build was only giving a second opinion.
                 let is_convicted = self.current.as_ref().is_some_and(|it| it.conviction.is_some());
                 self.note_failure(&next, &error, pause, plan, !is_accused || is_convicted);
-                self.retirement.add(next, "it was refused", step_limit);
+                match &self.current {
+                    // The serving generation may be waiting to have the device back.
+                    Some(current) if !can_overlap(current, &next) && current.is_isolated() => {
+                        Retirement::end_now(next, "it was refused", step_limit);
+                        current.instance().resume();
+                    }
+                    _ => self.retirement.add(next, "it was refused", step_limit),
+                }
                 return Err(error);
             }
         };
@@ -95,7 +108,8 @@ impl Keeper {
         }
     }
 
-    /// Starts and checks `next` beside the serving generation, and then has it take over.
+    /// Starts and checks `next`, and then has it take over. That happens beside the serving
+    /// generation, unless the two cannot overlap. An isolated one is then stopped while calls wait.
     fn swap(
         &mut self,
         next: &mut Generation,
@@ -103,28 +117,44 @@ impl Keeper {
         pause: &mut Duration,
     ) -> Result<Swap> {
         let subject = next.candidate.plugin.subject();
-        let overlaps = |it: &Generation| it.candidate.plugin.manifest.swap == SwapMode::Overlap;
-        if !(overlaps(next) && self.current.iter().all(overlaps)) {
+        let in_the_way = self.current.as_ref().filter(|current| !can_overlap(current, next));
+        let in_the_way = in_the_way.map(|current| current.instance().clone());
+        if in_the_way.as_ref().is_some_and(|instance| !instance.is_isolated()) {
             self.convict_untried();
             let message =
                 format!("{subject}: two generations of this backend cannot run side by side");
-            let help = "restart the program to apply the change";
+            let help = "restart the program to apply the change. A backend that starts with \
+                        `isolation` set to \"process\" needs no restart";
             return Err(Error::new(Code::RESTART_REQUIRED, message, help));
         }
         // The trial needs room, and then the new generation does. The pools refill in between.
         self.make_room(limit);
         next.load(&subject, self.settings(), limit)?;
         self.make_room(limit);
+        let drain = self.drain_limit(limit);
+        let held = in_the_way.as_ref().map(|_| self.bay.hold(&drain, pause)).transpose();
+        let held = held.map_err(|error| error.about(&subject))?;
+        let paused = in_the_way.map_or(Ok(()), |instance| instance.pause());
+        let started = paused.and_then(|()| self.start_next(next, limit));
+        *pause = held.as_ref().map(Held::pause).unwrap_or_default();
+        let listing = started?;
+        let swapped;
+        (swapped, *pause) = self.bay.swap(next.instance(), listing, held, limit, &drain);
+        swapped.map_err(|error| error.about(subject))
+    }
+
+    /// Returns the devices on which `next` is fit to take over.
+    fn start_next(
+        &mut self,
+        next: &mut Generation,
+        limit: &TimeLimit,
+    ) -> Result<Vec<ListedDevice>> {
         next.initialize(limit)?;
         let in_use = self.bay.all_devices().into_iter().filter(|device| device.is_in_use());
         let in_use = in_use.map(|device| device.facts().stable_id.clone()).collect();
         let listing = next.step(Step::Start, "", |next| next.start_and_check(in_use, limit))?;
         self.try_accusation(next, &listing, limit)?;
-        next.check_support(&listing, limit)?;
-        let swapped;
-        (swapped, *pause) =
-            self.bay.swap(next.instance(), listing, limit, &self.drain_limit(limit));
-        swapped.map_err(|error| error.about(subject))
+        next.check_support(&listing, limit).map(|()| listing)
     }
 
     /// Has the serving generation give back the freed memory that it keeps. A generation that is

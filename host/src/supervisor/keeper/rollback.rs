@@ -6,6 +6,8 @@
 
 use std::time::Instant;
 
+use hotbay_plugin_api::ErrorKind;
+
 use super::Keeper;
 use crate::backend::ListedDevice;
 use crate::compute::Examinee;
@@ -96,7 +98,25 @@ impl Keeper {
         let wrong = wrong.into_iter().find(|it| it.repeats || was_wrong_before);
         let fault = faults.into_iter().find(|it| it.repeats).or_else(|| self.faults_of_calls());
         let cause = wrong.or(fault.filter(|_| self.probation_end().is_some()));
-        if let Some(evidence) = cause.filter(|_| self.may_accuse()) {
+        if let Some(evidence) = cause {
+            self.act_on(evidence);
+        }
+    }
+
+    /// Weighs the death of a worker. During a probation, one that is the build's own doing is enough.
+    pub(super) fn weigh_crash(&mut self, error: Error) {
+        let devices = self.bay.listed_devices();
+        let device = devices.iter().find(|device| device.is_in_use()).or(devices.first());
+        if let Some(device) = device.map(|device| device.facts().stable_id.clone())
+            && error.kind() == ErrorKind::Fault
+            && self.probation_end().is_some()
+        {
+            self.act_on(Evidence { device, error, case: None, repeats: false });
+        }
+    }
+
+    fn act_on(&mut self, evidence: Evidence) {
+        if self.may_accuse() {
             let accusation = Accusation { error: evidence.error.clone(), evidence: Some(evidence) };
             if self.has_way_back(&accusation) {
                 let _ = self.accuse(accusation, None);
@@ -189,6 +209,10 @@ impl Keeper {
     }
 
     fn still_fails(&self, evidence: &Evidence, limit: &TimeLimit) -> bool {
+        // A generation with no worker cannot be asked.
+        if self.current.as_ref().is_some_and(|current| current.instance().is_down()) {
+            return true;
+        }
         let (bay, length, Evidence { device, case, .. }) =
             (self.bay.clone(), limit.length, evidence.clone());
         let fails = limit.run("checking the serving build", move |_| {

@@ -37,6 +37,7 @@ impl Keeper {
         generation.step(Step::Start, reason, |generation| {
             if is_first {
                 let listing = generation.start_and_check(Vec::new(), limit)?;
+                generation.instance().begin_serving();
                 self.bay.dock(generation.instance().clone(), listing);
             } else {
                 self.call_alone(generation, "starting", limit, Instance::start)?;

@@ -4,13 +4,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use hotbay_cpu_backend::Cpu;
-use hotbay_plugin_api::{Backend, Health};
+use hotbay_plugin_api::{Backend, Health, SwapMode};
 
 use super::Keeper;
 use crate::bay::Device;
 use crate::catalog::Candidate;
 use crate::error::Code;
-use crate::supervisor::generation::{Generation, Terms};
+use crate::supervisor::generation::{Generation, Terms, runs_isolated};
 use crate::supervisor::plan::Plan;
 use crate::trial::{Build, Serving, ServingDevice};
 
@@ -32,11 +32,13 @@ impl Keeper {
                 candidate.rollout.trial
             },
             serving: current.map(|current| self.describe(current, candidate, plan)),
+            is_alone: runs_isolated(candidate)
+                || self.current.as_ref().is_some_and(Generation::is_isolated),
             has_served: kept.is_some(),
         };
         self.generations += 1;
         let mut generation = Generation::new(
-            &self.shared,
+            (&self.shared, &self.tell),
             candidate,
             terms,
             self.generations,
@@ -70,7 +72,10 @@ impl Keeper {
         Serving {
             build: (is_other_code && is_at_hand)
                 .then(|| Build::of(&current.candidate, current.staged.as_deref())),
-            is_timed: is_upgrade && !plan.is_serving_doubted && listed.iter().all(is_healthy),
+            is_timed: is_upgrade
+                && [old, new].iter().all(|it| it.manifest.swap == SwapMode::Overlap)
+                && !plan.is_serving_doubted
+                && listed.iter().all(is_healthy),
             devices,
         }
     }

@@ -1,15 +1,15 @@
-//! Turns a [`Command`] into the ABI's descriptors, and queues it on an [`Instance`].
+//! Turns a [`Command`] into the ABI's descriptors, and queues it on a [`Local`] instance.
 
-use hotbay_plugin_api::{Element, Scalar, abi, with_element};
+use hotbay_plugin_api::abi;
 use smallvec::SmallVec;
 
-use super::command::{Argument, Command, LaunchSize, Matrix, Op, OpKind, Product, Types};
-use super::handles::{DeviceHandle, KernelHandle, Place, StreamHandle};
-use super::instance::{Instance, invoke, offered};
-use super::sinks::call;
+use super::{Local, invoke, offered};
+use crate::backend::command::{Argument, Command, LaunchSize, Matrix, Op, OpKind, Product, Types};
+use crate::backend::handles::{DeviceHandle, KernelHandle, Place, StreamHandle};
+use crate::backend::sinks::call;
 use crate::error::Result;
 
-impl Instance {
+impl Local {
     /// Queues a command that is not empty.
     #[inline(always)]
     pub(crate) fn submit<B, K>(
@@ -59,11 +59,6 @@ impl Instance {
         }
     }
 
-    /// Asks whether the device can run the smallest case of an op with these types.
-    pub(crate) fn supports(&self, device: DeviceHandle, kind: OpKind, types: Types) -> bool {
-        smallest(kind, types).is_some_and(|op| self.supports_op(device, op))
-    }
-
     /// Asks whether the device can run `op`, whose buffers must be 0.
     pub(crate) fn supports_op(&self, device: DeviceHandle, op: Op<Place>) -> bool {
         let Some(ops) = self.tables.ops else { return false };
@@ -73,33 +68,6 @@ impl Instance {
         });
         status == abi::STATUS_OK
     }
-}
-
-/// An op on one element and no buffers, if an op of this kind can have these types.
-fn smallest(kind: OpKind, types: Types) -> Option<Op<Place>> {
-    let none = Place::default();
-    let one = Matrix { start: none, is_transposed: false, leading: 1, stride: 0 };
-    Some(match kind {
-        OpKind::Matmul => {
-            let (m, k, n, batch, alpha, beta) = (1, 1, 1, 1, 1.0, 0.0);
-            Op::Matmul(Product { types, m, k, n, batch, alpha, beta, a: one, b: one, c: one })
-        }
-        OpKind::Sum | OpKind::Max => {
-            Op::Reduce { kind, types, rows: 1, cols: 1, input: none, out: none }
-        }
-        _ if types.input != types.output => return None,
-        OpKind::Axpy => {
-            let alpha = with_element!(types.input, T => zero::<T>(), else return None);
-            Op::Axpy { alpha, len: 1, x: none, y: none }
-        }
-        OpKind::Add | OpKind::Mul => {
-            Op::Binary { kind, data_type: types.input, len: 1, a: none, b: none, out: none }
-        }
-    })
-}
-
-fn zero<T: Element>() -> Scalar {
-    Scalar::new(<T as bytemuck::Zeroable>::zeroed())
 }
 
 #[inline(always)]

@@ -1,21 +1,16 @@
-//! An [`Instance`]'s calls on devices, memory, streams, events and kernels.
+//! A [`Local`]'s calls on devices, memory, streams, events and kernels.
 
 use std::time::Duration;
 
-use hotbay_plugin_api::{DeviceFacts, ErrorKind, KernelSource, MemoryKind, abi};
+use hotbay_plugin_api::{ErrorKind, KernelSource, MemoryKind, abi};
 
-use super::handles::{BufferHandle, DeviceHandle, EventHandle, KernelHandle, Place, StreamHandle};
-use super::instance::{Instance, fetch, invoke, non_zero, offered};
-use super::sinks::{broken, call, call_for_json, call_waiting};
+use super::{Local, fetch, invoke, non_zero, offered};
+use crate::backend::handles::{
+    BufferHandle, DeviceHandle, EventHandle, KernelHandle, Place, StreamHandle,
+};
+use crate::backend::reports::{ListedDevice, check_listing};
+use crate::backend::sinks::{broken, call, call_for_json, call_waiting};
 use crate::error::Result;
-
-/// A device, as its backend lists it.
-#[derive(Clone, Debug, serde::Deserialize)]
-pub(crate) struct ListedDevice {
-    pub(crate) handle: DeviceHandle,
-    #[serde(flatten)]
-    pub(crate) facts: DeviceFacts,
-}
 
 impl From<Place> for abi::BufferRef {
     #[inline(always)]
@@ -28,25 +23,14 @@ fn nanoseconds(timeout: Duration) -> u64 {
     timeout.as_nanos().try_into().unwrap_or(u64::MAX)
 }
 
-impl Instance {
+impl Local {
     pub(crate) fn devices(&self) -> Result<Vec<ListedDevice>> {
         let devices: Vec<ListedDevice> = call_for_json("device facts", |devices, error| {
             // SAFETY: the ABI's contract.
             unsafe { (self.tables.device.list)(self.raw, devices, error) }
         })?
         .unwrap_or_default();
-        for (index, ListedDevice { handle, facts }) in devices.iter().enumerate() {
-            let clashes = |other: &ListedDevice| {
-                other.handle == *handle
-                    || other.facts.ordinal == facts.ordinal
-                    || other.facts.stable_id == facts.stable_id
-            };
-            non_zero(Ok(handle.0))?;
-            if devices[..index].iter().any(clashes) {
-                return Err(broken("listed two devices with one handle, ordinal or stable id"));
-            }
-        }
-        Ok(devices)
+        check_listing(&devices).map(|()| devices)
     }
 
     pub(crate) fn free_memory(&self, device: DeviceHandle) -> Result<u64> {

@@ -1,24 +1,35 @@
-//! An [`Instance`]'s calls that pass buffers to the next generation with no byte moved.
+//! A [`Local`]'s calls that pass buffers to the next generation with no byte moved.
 
 use std::mem::MaybeUninit;
 
 use hotbay_plugin_api::abi;
 
-use super::handles::{BufferHandle, DeviceHandle};
-use super::instance::{Instance, fetch, invoke, non_zero, offered};
-use super::sinks::{broken, call};
+use super::{Local, fetch, invoke, non_zero, offered};
+use crate::backend::handles::{BufferHandle, DeviceHandle};
+use crate::backend::sinks::{broken, call};
 use crate::error::Result;
 
 /// One buffer as its instance described it. It can be filled again without allocating.
 ///
 /// It has its own copy of the deallocator's name, so it stays valid if that instance is unloaded.
 #[derive(Default)]
-pub(crate) struct Description {
+pub(crate) struct Allocation {
     allocation: Option<abi::Allocation>,
     deallocator: Vec<u8>,
 }
 
-impl Instance {
+#[cfg(unix)]
+impl Allocation {
+    pub(crate) fn deallocator(&self) -> &[u8] {
+        &self.deallocator
+    }
+
+    pub(crate) fn address(&self) -> Option<u64> {
+        self.allocation.map(|allocation| allocation.address)
+    }
+}
+
+impl Local {
     pub(crate) fn has_handover(&self) -> bool {
         self.tables.handover.is_some()
     }
@@ -29,7 +40,7 @@ impl Instance {
         &self,
         buffer: BufferHandle,
         size: usize,
-        out: &mut Description,
+        out: &mut Allocation,
     ) -> Result<()> {
         let handover = offered(&self.tables.handover, "handover")?;
         let mut allocation = MaybeUninit::<abi::Allocation>::zeroed();
@@ -54,13 +65,29 @@ impl Instance {
     /// Borrows what another instance has just described. "Unsupported" means that it must be
     /// copied.
     #[inline]
-    pub(crate) fn adopt(&self, device: DeviceHandle, from: &Description) -> Result<BufferHandle> {
+    pub(crate) fn adopt(&self, device: DeviceHandle, from: &Allocation) -> Result<BufferHandle> {
         let handover = offered(&self.tables.handover, "handover")?;
         let allocation = abi::Allocation {
             deallocator: abi::Bytes::new(&from.deallocator),
             ..from.allocation.expect("a buffer is described before it is adopted")
         };
         non_zero(fetch!(self, handover.adopt, device.0, &raw const allocation)).map(BufferHandle)
+    }
+
+    /// Takes on memory in this process, as if another instance had described it.
+    #[cfg(unix)]
+    pub(crate) fn adopt_range(
+        &self,
+        device: DeviceHandle,
+        deallocator: &str,
+        range: &abi::ForeignRange,
+    ) -> Result<BufferHandle> {
+        let abi::ForeignRange { address, size, kind, .. } = *range;
+        let (name, context, reserved) = (abi::Bytes::new(&[]), 0, 0);
+        let allocation =
+            abi::Allocation { deallocator: name, address, size, context, kind, reserved };
+        let deallocator = deallocator.into();
+        self.adopt(device, &Allocation { allocation: Some(allocation), deallocator })
     }
 
     /// Makes this instance the owner of the buffers' memory, or a mere borrower.

@@ -1,0 +1,158 @@
+//! The blocks that a worker has mapped, and the backend's handle for each of the host's buffers.
+
+use std::collections::HashMap;
+use std::io;
+use std::ops::Range;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
+use parking_lot::{Mutex, RwLock};
+use rustix::mm::{Advice, MprotectFlags, madvise, mprotect};
+
+use crate::backend::handles::{BufferHandle, DeviceHandle};
+use crate::backend::isolation::pages::{Mapping, no_memory};
+use crate::backend::local::Local;
+use crate::error::Result;
+
+#[derive(Default)]
+pub(super) struct Memory {
+    blocks: Mutex<HashMap<u64, Block>>,
+    /// By the host's number, which is small.
+    pub(super) buffers: RwLock<Vec<Option<Buffer>>>,
+    /// Adopted buffers that the host has freed while work was queued.
+    pub(super) unreleased: Mutex<Vec<BufferHandle>>,
+    is_read_only: AtomicBool,
+}
+
+struct Block {
+    address: u64,
+    size: usize,
+    home: Home,
+}
+
+enum Home {
+    Host { _mapping: Mapping },
+    Device(DeviceHandle),
+}
+
+#[derive(Clone)]
+pub(super) struct Buffer {
+    pub(super) handle: BufferHandle,
+    pub(super) device: DeviceHandle,
+    pub(super) size: usize,
+    pub(super) is_adopted: bool,
+    /// The address of its pages, if they are read-only.
+    pub(super) frozen: Option<u64>,
+}
+
+fn pointer(address: u64) -> *mut std::ffi::c_void {
+    std::ptr::with_exposed_provenance_mut(address as usize)
+}
+
+/// `address` must start a page in a block of host memory.
+fn protect(address: u64, size: usize, is_writable: bool) -> Result<()> {
+    let write = if is_writable { MprotectFlags::WRITE } else { MprotectFlags::empty() };
+    // SAFETY: no Rust reference points into a block. A backend that writes where it may not faults.
+    unsafe { mprotect(pointer(address), size, MprotectFlags::READ | write) }
+        .map_err(|error| no_memory("memory could not be protected", &io::Error::from(error)))
+}
+
+impl Memory {
+    pub(super) fn buffer(&self, number: u64) -> Buffer {
+        self.buffers.read()[number as usize].clone().expect("the host has made this buffer")
+    }
+
+    pub(super) fn add(&self, number: u64, buffer: Buffer) {
+        let mut buffers = self.buffers.write();
+        let len = buffers.len().max(number as usize + 1);
+        buffers.resize(len, None);
+        buffers[number as usize] = Some(buffer);
+    }
+
+    /// Forgets a buffer, whose pages another may then write to.
+    pub(super) fn remove(&self, number: u64) -> Option<Buffer> {
+        let buffer = self.buffers.write().get_mut(number as usize)?.take()?;
+        if let Some(address) = buffer.frozen.filter(|_| !self.is_read_only.load(Relaxed)) {
+            protect(address, buffer.size, true).expect("a freed buffer's pages become writable");
+        }
+        Some(buffer)
+    }
+
+    pub(super) fn freeze(&self, number: u64, address: u64) -> Result<()> {
+        let mut buffers = self.buffers.write();
+        let buffer = buffers[number as usize].as_mut().expect("it has just been added");
+        protect(address, buffer.size, false).map(|()| buffer.frozen = Some(address))
+    }
+
+    pub(super) fn address_of(&self, block: u64) -> u64 {
+        self.blocks.lock()[&block].address
+    }
+
+    pub(super) fn map(
+        &self,
+        local: &Local,
+        (number, size): (u64, usize),
+        device: Option<DeviceHandle>,
+        file: OwnedFd,
+    ) -> Result<()> {
+        let (address, home) = match device {
+            Some(device) => {
+                (local.map_block(device, file.as_fd(), size as u64)?, Home::Device(device))
+            }
+            None => {
+                let mapping = Mapping::of(file, size)
+                    .map_err(|error| no_memory("the worker could not map memory", &error))?;
+                let address = mapping.at(0, size).expose_provenance() as u64;
+                // SAFETY: this advice only keeps the buffers out of a core file.
+                let _ = unsafe { madvise(pointer(address), size, Advice::LinuxDontDump) };
+                (address, Home::Host { _mapping: mapping })
+            }
+        };
+        self.blocks.lock().insert(number, Block { address, size, home });
+        Ok(())
+    }
+
+    pub(super) fn unmap(&self, local: &Local, number: u64) -> Result<()> {
+        let block = self.blocks.lock().remove(&number);
+        match block {
+            Some(Block { address, size, home: Home::Device(device) }) => {
+                local.unmap_block(device, (address, size as u64))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub(super) fn unmap_all(&self, local: &Local) -> Result<()> {
+        let numbers: Vec<_> = self.blocks.lock().keys().copied().collect();
+        numbers.into_iter().try_for_each(|number| self.unmap(local, number))
+    }
+
+    pub(super) fn protect_all(&self, local: &Local, is_writable: bool) -> Result<()> {
+        self.is_read_only.store(!is_writable, Relaxed);
+        for &Block { address, size, ref home } in self.blocks.lock().values() {
+            match *home {
+                Home::Host { .. } => protect(address, size, is_writable)?,
+                Home::Device(device) => {
+                    local.protect_block(device, (address, size as u64), is_writable)?
+                }
+            }
+        }
+        for buffer in self.buffers.read().iter().flatten().filter(|_| is_writable) {
+            if let Some(address) = buffer.frozen {
+                protect(address, buffer.size, false)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Older kernels do not know the advice, and then the first pass is only slower.
+    pub(super) fn populate(&self, block: u64, ranges: &[Range<usize>]) {
+        let start = self.address_of(block);
+        for range in ranges {
+            let first = pointer(start + range.start as u64);
+            // SAFETY: this advice only reads the pages.
+            let _ = unsafe { madvise(first, range.len(), Advice::LinuxPopulateRead) };
+        }
+    }
+}
