@@ -17,6 +17,7 @@ KNOWN_ANSWERS = ["run", "--once", "--no-builtin", "--policy", "require-gpu"]
 FAULTING_BUILD = "a_build_whose_kernel_faults"
 LARGE_SWAP = "a_swap_with_much_memory"
 CAPTURE = "broken_captures"
+ISOLATION = "faulting_workers"
 
 
 @dataclass
@@ -56,7 +57,7 @@ def run_tests(machine: Machine, *filters: str) -> str:
 
 
 def tests(machine: Machine) -> str:
-    skipped = [FAULTING_BUILD, LARGE_SWAP, CAPTURE]
+    skipped = [FAULTING_BUILD, LARGE_SWAP, CAPTURE, ISOLATION]
     note = ""
     if "HOTBAY_TEST_PTXAS" not in machine.environment:
         skipped.append("a_cubin_loads")
@@ -80,6 +81,16 @@ def large_swap(machine: Machine) -> str:
     return (
         f"With {swap['resident_bytes'] / 2**30:.2f} GiB in {swap['buffers']} buffers, calls were "
         f"held for {pause:.3f} ms, and {swap['bytes_copied']} bytes were copied.{verdict}"
+    )
+
+
+def isolation(machine: Machine) -> str:
+    output = run_tests(machine, ISOLATION, "--nocapture", "--test-threads=1")
+    recovery = json.loads(re.findall(r"^recovery: (.*)", output, re.MULTILINE)[0])
+    return (
+        f"With {recovery['resident_bytes'] / 2**30:.2f} GiB resident, a kernel's fault ended its "
+        f"worker, and the next right answer came {recovery['seconds'] * 1e3:.0f} ms after the "
+        "launch. No buffer was lost."
     )
 
 
@@ -129,6 +140,7 @@ STEPS = [
     Step("tests", 80, tests),
     Step("faulting-build", 20, lambda machine: quoted(run_tests(machine, FAULTING_BUILD), 1)),
     Step("large-swap", 20, large_swap),
+    Step("isolation", 30, isolation),
     Step("graph-capture", 15, lambda machine: quoted(run_tests(machine, CAPTURE), 1)),
     Step("timings", 100, timings.run),
     Step("sanitizer", 45, sanitizer),

@@ -1,6 +1,7 @@
 //! Tests that hold on any GPU. `scripts/gpu-check` runs them on a real one.
 
 mod broken_captures;
+mod faulting_workers;
 mod foreign_contexts;
 mod misordered_work;
 mod missing_headers;

@@ -17,6 +17,7 @@ mod needs_nvidia {
                 "c_uchar" => "unsigned char",
                 "c_ushort" => "unsigned short",
                 "c_uint" => "unsigned int",
+                "c_ulonglong" => "unsigned long long",
                 "c_longlong" => "long long",
                 "usize" => "size_t",
                 "f32" => "float",

@@ -3,22 +3,23 @@
 mod arrays;
 mod calls;
 mod clock;
+mod figure;
+mod recovery;
 mod requests;
 mod start;
 mod swaps;
 
 use std::path::PathBuf;
-use std::time::Duration;
 
-use hotbay::{Accelerator, Builder, Code, Error, ErrorKind, Host, Result, Stream};
-use serde_json::{Value, json};
+use hotbay::{Accelerator, Builder, Code, Error, ErrorKind, Host, PluginStatus, Result, Stream};
 
-use crate::output::{Output, Progress, row};
+use crate::output::{Output, Progress};
 use crate::{Common, Outcome};
+use figure::{Figure, Line, Work};
 
 type Benchmark = fn(&Setting) -> Result<Figure>;
 
-const BENCHMARKS: [(&str, Benchmark); 26] = [
+const BENCHMARKS: [(&str, Benchmark); 28] = [
     ("call-bare", calls::bare),
     ("call-host", |setting| calls::hosted(setting, 1)),
     ("call-host-2-threads", |setting| calls::hosted(setting, 2)),
@@ -45,7 +46,12 @@ const BENCHMARKS: [(&str, Benchmark); 26] = [
     ("copy-256mib", |setting| arrays::copy(setting, 256 << 20)),
     ("memory-bandwidth", |setting| arrays::memcpy(setting, 256 << 20)),
     ("start-warm", start::warm),
+    ("recovery-64mib", |setting| recovery::after_kill(setting, 64 << 20)),
+    ("recovery-4gib", |setting| recovery::after_kill(setting, 4 << 30)),
 ];
+
+/// With `--isolate`, each benchmark runs this many times each way, in turns.
+const TURNS: usize = 3;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -63,16 +69,29 @@ pub struct Args {
 /// What the benchmarks run on.
 struct Setting<'a> {
     common: &'a Common,
-    host: &'a Host,
-    accelerator: Accelerator,
     stream: Stream,
+    accelerator: Accelerator,
+    host: Host,
 }
 
-impl Setting<'_> {
+impl<'a> Setting<'a> {
+    fn start(common: &'a Common, builder: Builder, args: &Args) -> Result<Self> {
+        let (host, accelerator) = select(builder, args)?;
+        Ok(Self {
+            common,
+            stream: accelerator.create_context()?.create_stream()?,
+            accelerator,
+            host,
+        })
+    }
+
+    fn status(&self) -> Option<PluginStatus> {
+        self.host.status().plugins.into_iter().find(|plugin| plugin.id == self.accelerator.plugin())
+    }
+
     /// The plugin that serves the device, unless its backend is built in.
     fn file(&self) -> Option<PathBuf> {
-        let mut plugins = self.host.status().plugins.into_iter();
-        plugins.find(|plugin| plugin.id == self.accelerator.plugin())?.serving?.path
+        self.status()?.serving?.path
     }
 
     /// Leaves a benchmark out, unless the device has room for `bytes` and a quarter more.
@@ -91,50 +110,6 @@ fn left_out(reason: &str) -> Error {
 fn ensure_right(is_right: bool, what: &str) -> Result<()> {
     let wrong = || Error::new(Code::WRONG_ANSWER, what, "tell the backend's author");
     if is_right { Ok(()) } else { Err(wrong()) }
-}
-
-/// A benchmark's result.
-struct Figure {
-    seconds: f64,
-    work: Option<Work>,
-}
-
-#[derive(Clone, Copy)]
-enum Work {
-    Flops(usize),
-    /// Read and written.
-    Bytes(usize),
-}
-
-impl From<Duration> for Figure {
-    fn from(median: Duration) -> Self {
-        Self { seconds: median.as_secs_f64(), work: None }
-    }
-}
-
-impl Figure {
-    fn of(median: Duration, work: Work) -> Self {
-        Self { work: Some(work), ..median.into() }
-    }
-
-    fn json(&self, name: &str) -> Value {
-        let mut object = json!({ "name": name, "median_seconds": self.seconds });
-        match self.work {
-            Some(Work::Flops(flops)) => object["flops"] = flops.into(),
-            Some(Work::Bytes(bytes)) => object["bytes"] = bytes.into(),
-            None => {}
-        }
-        object
-    }
-
-    fn rate(&self) -> String {
-        let billions = |count: usize| count as f64 / self.seconds / 1e9;
-        match self.work {
-            Some(Work::Flops(flops)) => format!("{:.1} GFLOP/s", billions(flops)),
-            Some(Work::Bytes(bytes)) => format!("{:.1} GB/s", billions(bytes)),
-            None => String::new(),
-        }
-    }
 }
 
 fn is_chosen(name: &str, text: &str) -> bool {
@@ -160,15 +135,17 @@ pub fn run(common: &Common, args: &Args, out: &Output) -> Outcome {
         let message = format!("no benchmark's name contains {text:?}; they are {names}");
         return Err(Error::new(Code::INVALID_ARGUMENT, message, crate::USAGE));
     }
-    let (host, accelerator) = select(common.builder(), args)?;
-    let stream = accelerator.create_context()?.create_stream()?;
-    let setting = Setting { common, host: &host, accelerator, stream };
-    let (progress, mut results) = (Progress::new(), Vec::new());
+    let setting = Setting::start(common, common.builder(), args)?;
+    let plain = Common { isolate: false, ..common.clone() };
+    let peer = common.isolate.then(|| Setting::start(&plain, plain.builder().isolate(false), args));
+    let (peer, progress, mut results) = (peer.transpose()?, Progress::new(), Vec::new());
     for (name, benchmark) in BENCHMARKS {
-        if args.only.is_empty() || args.only.iter().any(|text| is_chosen(name, text)) {
+        let is_usual = common.isolate || !name.starts_with("recovery");
+        if (args.only.is_empty() && is_usual) || args.only.iter().any(|text| is_chosen(name, text))
+        {
             progress.show(name);
-            match benchmark(&setting) {
-                Ok(figure) => results.push((name, figure)),
+            match measure(name, benchmark, &setting, peer.as_ref()) {
+                Ok(line) => results.push(line),
                 Err(error) if is_beyond_the_device(&error) => {
                     tracing::warn!("{name} was left out: {}", error.message());
                 }
@@ -184,15 +161,26 @@ pub fn run(common: &Common, args: &Args, out: &Output) -> Outcome {
         let message = format!("{} can run none of these benchmarks", setting.accelerator.id());
         return Err(Error::new(Code::UNSUPPORTED, message, "choose others, or another device"));
     }
-    if out.json {
-        out.document(&results.iter().map(|(name, figure)| figure.json(name)).collect::<Vec<_>>());
-    } else {
-        let rows = results.iter().map(|(name, figure)| {
-            row([name, &format!("{:.1?}", Duration::from_secs_f64(figure.seconds)), &figure.rate()])
-        });
-        out.table("", [row([&"NAME", &"MEDIAN", &"RATE"])].into_iter().chain(rows));
-    }
+    figure::print(&results, peer.is_some(), out);
     Ok(true)
+}
+
+/// Runs a benchmark on `setting`, and in turns on the `peer` that is not isolated, if there is one.
+fn measure(
+    name: &'static str,
+    benchmark: Benchmark,
+    setting: &Setting,
+    peer: Option<&Setting>,
+) -> Result<Line> {
+    let Some(peer) = peer.filter(|_| !name.starts_with("recovery")) else {
+        return Ok(Line { name, figure: benchmark(setting)?, in_process: None });
+    };
+    let (mut own, mut peers) = (Vec::new(), Vec::new());
+    for _ in 0..TURNS {
+        own.push(benchmark(setting)?);
+        peers.push(benchmark(peer)?);
+    }
+    Ok(Line { name, figure: Figure::median(own), in_process: Some(Figure::median(peers)) })
 }
 
 fn is_beyond_the_device(error: &Error) -> bool {

@@ -36,7 +36,7 @@ struct Cli {
     command: Command,
 }
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 #[command(next_help_heading = "Common options")]
 struct Common {
     /// A plugins directory; repeatable [default: HOTBAY_PLUGINS, else the config's plugin_dirs,

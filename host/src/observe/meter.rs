@@ -155,6 +155,8 @@ impl Meter {
 
 #[cfg(test)]
 mod tests {
+    use hotbay_plugin_api::ErrorKind;
+
     use super::*;
 
     #[test]

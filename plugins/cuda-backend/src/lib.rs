@@ -31,6 +31,7 @@ mod stream;
 
 // The SDK's traits, which no module imports.
 mod devices;
+mod import;
 mod kernels;
 mod lifecycle;
 mod memory;

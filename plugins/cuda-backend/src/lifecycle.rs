@@ -12,7 +12,8 @@ use crate::config::Config;
 
 impl Backend for Cuda {
     const MANIFEST: &'static str = include_str!("../manifest.json");
-    const INTERFACES: Interfaces<Self> = Interfaces::new().ops().kernels().handover().native();
+    const INTERFACES: Interfaces<Self> =
+        Interfaces::new().ops().kernels().handover().native().shared_memory();
     type Config = Config;
 
     fn validate(config: &Config) -> Vec<Finding> {

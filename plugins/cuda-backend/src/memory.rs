@@ -11,7 +11,7 @@ use hotbay_plugin_api::{
 
 use crate::backend::Cuda;
 use crate::buffer::{Buffer, address};
-use crate::driver::{Checked, RawBlock, deallocator};
+use crate::driver::{Checked, Origin, RawBlock, deallocator};
 use crate::loops;
 use crate::stream::Stream;
 
@@ -45,6 +45,10 @@ impl Memory for Cuda {
             gpu.pool.release_spares();
         }
         Ok(())
+    }
+
+    fn pool_limit(&self, _: u32) -> Result<u64> {
+        Ok(self.shared.pool_bytes().unwrap_or(u64::MAX))
     }
 
     fn host_address(&self, buffer: &Buffer) -> Result<HostAddress> {
@@ -133,7 +137,9 @@ unsafe impl Handover for Cuda {
     const TRACKS_LOANS: bool = false;
 
     fn describe(&self, buffer: &Buffer) -> Result<Allocation> {
-        let RawBlock { address, size, kind, .. } = **buffer.block;
+        let RawBlock { address, size, kind, origin: Origin::Driver, .. } = **buffer.block else {
+            return Err(Error::unsupported("the memory is the host's"));
+        };
         // SAFETY: a block is one whole allocation, which that function of the driver releases.
         let allocation = unsafe { Allocation::new(deallocator(kind), address, size, kind) };
         Ok(allocation.in_context(buffer.gpu.context.raw().addr() as u64))

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 use hotbay_plugin_api::driver::lock;
 use hotbay_plugin_api::{Error, ErrorKind, MemoryKind, Result};
 
-use crate::driver::{Block, Context, RawBlock};
+use crate::driver::{Block, Context, Origin, RawBlock};
 use crate::shared::Shared;
 
 /// Unless `pool_bytes` is set, the pool keeps this much of the memory that the host shares. That
@@ -112,9 +112,7 @@ impl Pool {
         }
     }
 
-    /// At least `size` bytes, which count as used until [`forget`](Self::forget).
-    pub(crate) fn take(&self, kind: MemoryKind, size: usize) -> Result<Block> {
-        let mut state = lock(&self.state);
+    fn check_room(&self, state: &State, kind: MemoryKind, size: usize) -> Result<()> {
         let (used, limit) = (state.usage.used, self.limit());
         if on_device(kind, size) > limit.saturating_sub(used) && limit != u64::MAX {
             return Err(Error::out_of_memory(format!(
@@ -122,6 +120,13 @@ impl Pool {
             ))
             .with_help("drop some buffers, or raise `memory_limit_bytes`"));
         }
+        Ok(())
+    }
+
+    /// At least `size` bytes, which count as used until [`forget`](Self::forget).
+    pub(crate) fn take(&self, kind: MemoryKind, size: usize) -> Result<Block> {
+        let mut state = lock(&self.state);
+        self.check_room(&state, kind, size)?;
         if let Some(block) = state.take_fitting(kind, size) {
             *state.in_use(kind) += block.size as u64;
             return Ok(block);
@@ -158,6 +163,14 @@ impl Pool {
         *lock(&self.state).in_use(block.kind) += block.size as u64;
     }
 
+    /// Counts a new block of the host's as used, if it is within the limit.
+    pub(crate) fn admit(&self, block: &Block) -> Result<()> {
+        let mut state = lock(&self.state);
+        self.check_room(&state, block.kind, block.size)?;
+        *state.in_use(block.kind) += block.size as u64;
+        Ok(())
+    }
+
     pub(crate) fn forget(&self, kind: MemoryKind, size: usize) {
         *lock(&self.state).in_use(kind) -= size as u64;
     }
@@ -169,7 +182,7 @@ impl Pool {
             Some(most) => block.size as u64 <= most,
             None => state.in_host(&block) <= KEPT_IN_HOST,
         };
-        if block.is_owned() && fits {
+        if block.is_owned() && block.origin == Origin::Driver && fits {
             state.add_spare(block);
         }
         drop(state);

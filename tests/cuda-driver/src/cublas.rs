@@ -3,7 +3,7 @@
 use half::{bf16, f16};
 
 use crate::entries;
-use crate::memory::Memory;
+use crate::memory::{Access, Memory};
 use crate::state::{Code, ILLEGAL_ADDRESS, misuse, require};
 
 const F32: i32 = 0;
@@ -38,7 +38,7 @@ impl Matrix {
             _ => 2,
         };
         let address = self.address.wrapping_add_signed(index * size as i64);
-        (memory.find(self.device, address, size))
+        (memory.find(self.device, address, size, Access::Read))
             .ok_or_else(|| misuse(ILLEGAL_ADDRESS, "cuBLAS was sent out of bounds"))
     }
 

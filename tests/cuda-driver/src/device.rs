@@ -82,6 +82,8 @@ fn attribute(device: &Device, attribute: i32) -> Option<i32> {
         76 => model.minor,
         81 => 228 << 10, // a multiprocessor's shared memory
         89 => model.concurrent_managed.into(),
+        91 => 1,                                 // registered memory has one address
+        102 | 103 => model.shares_memory.into(), // virtual memory; its export as descriptors
         97 => SHARED_BYTES_ON_REQUEST as i32,
         _ => return None,
     })

@@ -17,6 +17,7 @@ mod memory;
 mod module;
 mod ptx;
 mod script;
+mod shareable;
 mod state;
 mod stream;
 

@@ -16,14 +16,25 @@ pub(crate) enum Kind {
     Device,
     Pinned,
     Managed,
+    /// The program's own memory, which it has had pinned.
+    Registered,
+    /// A mapping of shareable memory.
+    Mapped(Access),
+}
+
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+pub(crate) enum Access {
+    None,
+    Read,
+    Write,
 }
 
 pub(crate) struct Block {
-    device: usize,
+    pub(crate) device: usize,
     pub(crate) kind: Kind,
     pub(crate) size: usize,
     /// Where its bytes are.
-    host: usize,
+    pub(crate) host: usize,
 }
 
 fn layout(size: usize) -> Option<Layout> {
@@ -36,7 +47,7 @@ fn pointer(address: usize) -> *mut u8 {
 
 #[derive(Default)]
 pub(crate) struct Memory {
-    blocks: BTreeMap<u64, Block>,
+    pub(crate) blocks: BTreeMap<u64, Block>,
     spent: u64,
 }
 
@@ -45,27 +56,49 @@ impl Memory {
         self.blocks.values().filter(move |block| block.device == device)
     }
 
-    /// Where `len` bytes are, if they lie in one allocation of this device.
-    pub(crate) fn find(&self, device: usize, address: u64, len: usize) -> Option<*mut u8> {
+    /// Device addresses that have not been given before, starting at a multiple of `align`.
+    pub(crate) fn fresh_addresses(&mut self, size: usize, align: usize) -> u64 {
+        let start = self.spent.next_multiple_of(align as u64);
+        self.spent = start + size as u64 + (1 << 20);
+        DEVICE_BASE + start
+    }
+
+    /// Where `len` bytes are, if they lie in one allocation of this device that allows `access`.
+    pub(crate) fn find(
+        &self,
+        device: usize,
+        address: u64,
+        len: usize,
+        access: Access,
+    ) -> Option<*mut u8> {
         let (start, block) = self.blocks.range(..=address).next_back()?;
         let offset = (address - start) as usize;
-        (block.device == device && offset.checked_add(len)? <= block.size)
+        let is_allowed = !matches!(block.kind, Kind::Mapped(allowed) if allowed < access);
+        (block.device == device && is_allowed && offset.checked_add(len)? <= block.size)
             .then(|| pointer(block.host + offset))
     }
 
     /// As [`find`](Self::find), but an address in no allocation may be the program's own.
-    fn find_for_copy(&self, device: usize, address: u64, len: usize) -> Option<*mut u8> {
-        if address < DEVICE_BASE && self.find(device, address, 1).is_none() {
+    fn find_for_copy(
+        &self,
+        device: usize,
+        address: u64,
+        len: usize,
+        access: Access,
+    ) -> Option<*mut u8> {
+        if address < DEVICE_BASE && self.find(device, address, 1, access).is_none() {
             return Some(pointer(address as usize));
         }
-        self.find(device, address, len)
+        self.find(device, address, len, access)
     }
 }
 
 impl State {
-    fn free_bytes(&self, device: usize) -> usize {
-        let own = self.memory.on(device).filter(|block| block.kind == Kind::Device);
-        self.devices[device].model.memory - own.map(|block| block.size).sum::<usize>()
+    /// Each process counts only the memory that it has allocated or mapped itself.
+    pub(crate) fn free_bytes(&self, device: usize) -> usize {
+        let own =
+            self.memory.on(device).filter(|it| matches!(it.kind, Kind::Device | Kind::Mapped(_)));
+        self.devices[device].model.memory.saturating_sub(own.map(|block| block.size).sum())
     }
 
     /// Whether the driver and its libraries find memory for themselves.
@@ -85,18 +118,22 @@ impl State {
         unsafe { start.write_bytes(POISON, size) };
         let host = start.expose_provenance();
         let address =
-            if kind == Kind::Device { DEVICE_BASE + self.memory.spent } else { host as u64 };
-        self.memory.spent += (size as u64).next_multiple_of(256) + (1 << 20);
+            if kind == Kind::Device { self.memory.fresh_addresses(size, 256) } else { host as u64 };
         self.memory.blocks.insert(address, Block { device, kind, size, host });
         Ok(address)
     }
 
-    fn free(&mut self, device: usize, address: u64, pinned: bool) -> Result<(), Code> {
-        let fits = |block: &Block| block.device == device && (block.kind == Kind::Pinned) == pinned;
+    /// Waits for the device's work, and forgets a block of one of these kinds.
+    fn remove(&mut self, device: usize, address: u64, kinds: &[Kind]) -> Result<Block, Code> {
+        let fits = |block: &Block| block.device == device && kinds.contains(&block.kind);
         let known = self.memory.blocks.get(&address).is_some_and(fits);
         require(known, "freeing what this function did not allocate in this context")?;
         self.finish_device(device)?;
-        let Block { host, size, .. } = self.memory.blocks.remove(&address).ok_or(INVALID_VALUE)?;
+        self.memory.blocks.remove(&address).ok_or(INVALID_VALUE)
+    }
+
+    fn free(&mut self, device: usize, address: u64, kinds: &[Kind]) -> Result<(), Code> {
+        let Block { host, size, .. } = self.remove(device, address, kinds)?;
         // SAFETY: `allocate` made it with this layout.
         unsafe { std::alloc::dealloc(pointer(host), layout(size).ok_or(INVALID_VALUE)?) };
         Ok(())
@@ -110,9 +147,12 @@ impl State {
         value: [u8; N],
     ) -> Result<(), Code> {
         require(to.is_multiple_of(N as u64), "a misaligned fill")?;
-        require(self.memory.find(device, to, N * count).is_some(), "a fill out of bounds")?;
+        require(
+            self.memory.find(device, to, N * count, Access::Write).is_some(),
+            "a fill out of bounds",
+        )?;
         self.queue(device, stream, move |memory| {
-            let to = memory.find(device, to, N * count).ok_or_else(freed)?;
+            let to = memory.find(device, to, N * count, Access::Write).ok_or_else(freed)?;
             // SAFETY: the range is inside an allocation.
             unsafe { std::slice::from_raw_parts_mut(to.cast::<[u8; N]>(), count) }.fill(value);
             Ok(())
@@ -144,16 +184,34 @@ entries! {
     }
 
     fn cuMemFree_v2(state in device, address: u64) {
-        state.free(device, address, false)?;
+        state.free(device, address, &[Kind::Device, Kind::Managed])?;
     }
 
     fn cuMemFreeHost(state in device, address: u64) {
-        state.free(device, address, true)?;
+        state.free(device, address, &[Kind::Pinned])?;
+    }
+
+    fn cuMemHostRegister_v2(state in device, address: u64, size: usize, flags: u32) {
+        require(flags & !3 == 0, "only ordinary, writable memory is simulated")?;
+        let pages = |start: u64, size: usize| start / 4096..(start + size as u64).div_ceil(4096);
+        let own = pages(address, size);
+        let overlaps = |(&start, block): (&u64, &Block)| {
+            let other = pages(start, block.size);
+            block.kind == Kind::Registered && other.start < own.end && own.start < other.end
+        };
+        require(!state.memory.blocks.iter().any(overlaps), "a page was registered twice")?;
+        let block = Block { device, kind: Kind::Registered, size, host: address as usize };
+        state.memory.blocks.insert(address, block);
+    }
+
+    fn cuMemHostUnregister(state in device, address: u64) {
+        state.remove(device, address, &[Kind::Registered])?;
     }
 
     fn cuMemcpyAsync(state in device, to: u64, from: u64, size: usize, stream: u64) {
         let ends = move |memory: &Memory| {
-            memory.find_for_copy(device, to, size).zip(memory.find_for_copy(device, from, size))
+            let to = memory.find_for_copy(device, to, size, Access::Write);
+            to.zip(memory.find_for_copy(device, from, size, Access::Read))
         };
         require(ends(&state.memory).is_some(), "a copy out of bounds")?;
         require(to.abs_diff(from) >= size as u64, "a copy onto itself")?;

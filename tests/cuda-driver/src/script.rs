@@ -46,12 +46,22 @@ pub(crate) struct Model {
     /// The host may touch managed memory while kernels run.
     pub(crate) concurrent_managed: bool,
     pub(crate) compute_mode: i32,
+    /// It has the virtual-memory calls.
+    pub(crate) shares_memory: bool,
 }
 
 impl Default for Model {
     fn default() -> Self {
         let (memory, clock_khz) = (1 << 30, 1_500_000);
-        Self { major: 9, minor: 0, memory, clock_khz, concurrent_managed: true, compute_mode: 0 }
+        Self {
+            major: 9,
+            minor: 0,
+            memory,
+            clock_khz,
+            concurrent_managed: true,
+            compute_mode: 0,
+            shares_memory: true,
+        }
     }
 }
 

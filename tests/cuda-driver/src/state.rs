@@ -13,6 +13,7 @@ use crate::device::Device;
 use crate::memory::{Kind, Memory};
 use crate::module::{Function, Module};
 use crate::script::{self, Script};
+use crate::shareable::Shareable;
 use crate::stream::{Event, Stream};
 
 pub(crate) type Code = i32;
@@ -48,6 +49,7 @@ pub(crate) struct State {
     pub(crate) exiting: bool,
     pub(crate) capture: Capture,
     pub(crate) memory: Memory,
+    pub(crate) shareable: Shareable,
     pub(crate) streams: Objects<Stream>,
     pub(crate) events: Objects<Event>,
     pub(crate) modules: Objects<Module>,
@@ -166,8 +168,9 @@ impl State {
     }
 
     /// The objects in a device's context, by sort.
-    pub(crate) fn alive(&self, device: usize) -> [(&'static str, usize); 5] {
+    pub(crate) fn alive(&self, device: usize) -> [(&'static str, usize); 6] {
         [
+            ("memory_handles", self.shareable.handles.count_on(device)),
             ("allocations", self.memory.on(device).count()),
             ("streams", self.streams.count_on(device)),
             ("events", self.events.count_on(device)),

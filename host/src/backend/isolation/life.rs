@@ -4,6 +4,7 @@
 //! knows that the worker writes to no buffer any more.
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
@@ -274,11 +275,11 @@ impl Life {
     /// Has the worker map `block`, which is on `device` unless it is the host's memory.
     pub(super) fn map(&self, block: &Arc<Block>, device: DeviceHandle, how: Call) -> Result<()> {
         let mut blocks = self.blocks.lock();
-        if !blocks.contains_key(&block.number) {
+        if let Entry::Vacant(place) = blocks.entry(block.number) {
             let (size, device) = (block.size, block.device().map(|_| device));
             let how = Call { descriptor: Some(block.file.as_fd()), ..how };
             self.call::<()>(Request::Map { block: block.number, size, device }, how)?;
-            blocks.insert(block.number, Arc::downgrade(block));
+            place.insert(Arc::downgrade(block));
         }
         Ok(())
     }

@@ -86,6 +86,9 @@ pub fn shared_by_streams(setting: &Setting, count: usize) -> Result<Figure> {
 
 /// Straight through the plugin's table, on an instance of its own.
 pub fn bare(setting: &Setting) -> Result<Figure> {
+    if setting.common.isolate {
+        return Err(left_out("a bare call cannot be isolated"));
+    }
     let file = setting.file().ok_or_else(|| left_out("it needs a plugin file"))?;
     if !setting.accelerator.supports(&OpName::ADD, DataType::F32, DataType::F32) {
         return Err(left_out("the device has no add for f32"));

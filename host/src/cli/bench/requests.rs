@@ -76,7 +76,7 @@ pub fn beside_queue(setting: &Setting, swaps: bool) -> Result<Figure> {
     let (mut short, time) = calibrate(setting)?;
     let mut deep = Product::new(setting, short.side)?;
     let depth = QUEUE.div_duration_f64(time).ceil() as usize;
-    let (host, plugin) = (setting.host, setting.accelerator.plugin());
+    let (host, plugin) = (&setting.host, setting.accelerator.plugin());
     let worst = clock::median_of(|| {
         (0..depth).try_for_each(|_| deep.queue())?;
         let drained = deep.stream.record()?;

@@ -38,6 +38,8 @@ const KNOWN_ANSWERS_EVERY: usize = 64;
 pub struct Summary {
     calls: u64,
     failed: u64,
+    /// Calls whose work ended with a worker. They are no failure of the program's, which goes on.
+    interrupted: u64,
     wrong: u64,
     /// Reads that came while the write that they needed was still queued on another stream.
     queued: u64,
@@ -49,10 +51,16 @@ pub struct Summary {
 impl Summary {
     /// Prints it, and returns whether all was well.
     pub fn report(&self, swaps: u64, out: &Output) -> bool {
-        let Self { calls, failed, wrong, queued, deferred_frees, longest_call } = *self;
-        let keys = json!({ "calls": calls, "failed": failed, "wrong": wrong, "swaps": swaps, "queued": queued, "deferred_frees": deferred_frees, "longest_call_seconds": longest_call.as_secs_f64() });
+        let Self { calls, failed, interrupted, wrong, queued, deferred_frees, longest_call } =
+            *self;
+        let keys = json!({ "calls": calls, "failed": failed, "interrupted": interrupted, "wrong": wrong, "swaps": swaps, "queued": queued, "deferred_frees": deferred_frees, "longest_call_seconds": longest_call.as_secs_f64() });
         let plural = if swaps == 1 { "" } else { "s" };
-        out.event("summary", keys, &format!("{calls} calls, {failed} failed, {wrong} wrong, {swaps} swap{plural}, the longest call {longest_call:.1?}; {queued} reads behind queued work, {deferred_frees} deferred frees"));
+        let crashes = if interrupted == 0 {
+            String::new()
+        } else {
+            format!("{interrupted} interrupted by a crash, ")
+        };
+        out.event("summary", keys, &format!("{calls} calls, {failed} failed, {crashes}{wrong} wrong, {swaps} swap{plural}, the longest call {longest_call:.1?}; {queued} reads behind queued work, {deferred_frees} deferred frees"));
         failed == 0 && wrong == 0
     }
 
@@ -61,10 +69,14 @@ impl Summary {
         let result = call();
         self.longest_call = self.longest_call.max(start.elapsed());
         self.calls += 1;
-        if let Err(error) = &result {
-            self.failed += 1;
-            if self.failed == 1 {
-                tracing::error!("a call failed: {error}");
+        match &result {
+            Ok(_) => {}
+            Err(error) if *error.code() == Code::BACKEND_CRASHED => self.interrupted += 1,
+            Err(error) => {
+                self.failed += 1;
+                if self.failed == 1 {
+                    tracing::error!("a call failed: {error}");
+                }
             }
         }
         result.ok()
@@ -128,6 +140,7 @@ impl Exercise {
         parts.fold(Summary::default(), |all, part| Summary {
             calls: all.calls + part.calls,
             failed: all.failed + part.failed,
+            interrupted: all.interrupted + part.interrupted,
             wrong: all.wrong + part.wrong,
             queued: all.queued + part.queued,
             deferred_frees: all.deferred_frees + part.deferred_frees,
@@ -151,6 +164,8 @@ struct Worker {
     /// Changed in every round, and mirrored in `expected`. A swap must carry its contents along.
     state: Buffer<f32>,
     expected: Vec<f32>,
+    /// A call has failed, so `state` may have missed a change.
+    is_state_unknown: bool,
     kernel: Option<Kernel>,
     /// The ops that the device has for f32.
     ops: Vec<OpName>,
@@ -201,6 +216,7 @@ impl Worker {
         Ok(Self {
             state: stream.alloc_zeroed(WINDOW)?,
             expected: vec![0.0; WINDOW],
+            is_state_unknown: false,
             side: stream.context().create_stream()?,
             shared,
             stream,
@@ -223,6 +239,7 @@ impl Worker {
         let mut summary = Summary::default();
         for round in 0.. {
             if self.round(round, &mut summary).is_none() {
+                self.is_state_unknown = true;
                 // A backend that fails at once must not turn this into a spin.
                 thread::sleep(Duration::from_millis(10));
             }
@@ -230,6 +247,8 @@ impl Worker {
                 break;
             }
         }
+        // A crash in the last round must not hide the first buffer from the check below.
+        summary.call(|| self.stream.synchronize());
         // Whole buffers are not what the longest call is meant to show.
         let longest_call = summary.longest_call;
         for (n, buffer) in self.resident.iter().enumerate() {
@@ -280,14 +299,14 @@ impl Worker {
     }
 
     fn small_ops(&mut self, round: usize, summary: &mut Summary) -> Option<()> {
-        let Self { stream, state, expected, .. } = self;
+        let Self { stream, state, expected, is_state_unknown, .. } = self;
         let n = round % self.resident.len();
         let start = round.wrapping_mul(104_729) % (self.resident[n].len() - WINDOW + 1);
         let x = self.resident[n].slice(start..start + WINDOW).ok()?;
         let values = &self.pattern[n % PERIOD + start..][..WINDOW];
         summary.check("a download", stream, x, values)?;
 
-        if round.is_multiple_of(1000) {
+        if std::mem::take(is_state_unknown) || round.is_multiple_of(1000) {
             summary.call(|| stream.fill(&mut *state, 1.0))?;
             expected.fill(1.0);
         }

@@ -1,11 +1,11 @@
-//! One allocation of the driver's.
+//! The memory of one buffer.
 
 use std::ffi::c_void;
 use std::sync::Arc;
 
 use cust::sys::{self, CUdeviceptr};
 use hotbay_plugin_api::driver::{MaybeOwned, Release};
-use hotbay_plugin_api::{MemoryKind, Offer, Result};
+use hotbay_plugin_api::{Foreign, MemoryKind, Offer, Result};
 
 use super::context::Context;
 
@@ -19,7 +19,16 @@ pub(crate) struct RawBlock {
     pub(crate) size: usize,
     /// The kind that was asked for.
     pub(crate) kind: MemoryKind,
+    pub(crate) origin: Origin,
     context: Arc<Context>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Origin {
+    /// It is one whole allocation of the driver's.
+    Driver,
+    /// The host owns it. If it is pinned, it has been registered with the driver.
+    Host,
 }
 
 impl RawBlock {
@@ -48,13 +57,35 @@ impl RawBlock {
                 }
             }
         })?;
-        Ok(Block::owned(Self { address, size, kind, context: Arc::clone(context) }))
+        Ok(Block::owned(Self {
+            address,
+            size,
+            kind,
+            origin: Origin::Driver,
+            context: Arc::clone(context),
+        }))
     }
 
     /// Memory that another generation owns.
     pub(crate) fn adopt(context: &Arc<Context>, offer: &Offer<'_>) -> Block {
         let (address, size, kind) = (offer.address(), offer.size(), offer.kind());
-        Block::borrowed(Self { address, size, kind, context: Arc::clone(context) }, offer)
+        Block::borrowed(
+            Self { address, size, kind, origin: Origin::Driver, context: Arc::clone(context) },
+            offer,
+        )
+    }
+
+    /// The host's memory: the device's own, or the process's to be pinned.
+    pub(crate) fn import(context: &Arc<Context>, range: &Foreign<'_>) -> Result<Block> {
+        let (address, size, kind) = (range.address(), range.size(), range.kind());
+        let block =
+            Self { address, size, kind, origin: Origin::Host, context: Arc::clone(context) };
+        if kind == MemoryKind::Pinned {
+            let flags = sys::CU_MEMHOSTREGISTER_PORTABLE | sys::CU_MEMHOSTREGISTER_DEVICEMAP;
+            // SAFETY: the host keeps these pages mapped until the buffer has been freed.
+            context.call(|| unsafe { sys::cuMemHostRegister_v2(block.on_host(), size, flags) })?;
+        }
+        Ok(Block::owned(block))
     }
 
     pub(crate) fn on_host(&self) -> *mut c_void {
@@ -71,9 +102,11 @@ impl Release for RawBlock {
     fn release(self) {
         // SAFETY: only the owning `Block` calls this, and no queued work uses the memory.
         self.context.release(|| unsafe {
-            match self.kind {
-                MemoryKind::Pinned => sys::cuMemFreeHost(self.on_host()),
-                _ => sys::cuMemFree_v2(self.address),
+            match (self.origin, self.kind) {
+                (Origin::Driver, MemoryKind::Pinned) => sys::cuMemFreeHost(self.on_host()),
+                (Origin::Driver, _) => sys::cuMemFree_v2(self.address),
+                (Origin::Host, MemoryKind::Pinned) => sys::cuMemHostUnregister(self.on_host()),
+                (Origin::Host, _) => sys::CUresult::CUDA_SUCCESS,
             }
         });
     }

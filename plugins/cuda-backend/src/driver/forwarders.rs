@@ -1,13 +1,15 @@
 //! The driver's functions that cust and the backend call. Each finds its namesake in the driver
 //! when it is first called, so a driver need not have those that are never used.
 
-use std::ffi::{c_char, c_int, c_uchar, c_uint, c_ushort, c_void};
+use std::ffi::{c_char, c_int, c_uchar, c_uint, c_ulonglong, c_ushort, c_void};
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicPtr, Ordering};
 
 use cust::sys::{
     self, CUcontext, CUdevice, CUdevice_attribute, CUdeviceptr, CUevent, CUfunction,
-    CUfunction_attribute, CUjit_option, CUmodule, CUresult, CUstream, CUstreamCaptureMode, CUuuid,
+    CUfunction_attribute, CUjit_option, CUmemAccessDesc, CUmemAllocationGranularity_flags,
+    CUmemAllocationHandleType, CUmemAllocationProp, CUmemGenericAllocationHandle, CUmodule,
+    CUresult, CUstream, CUstreamCaptureMode, CUuuid,
 };
 
 use super::{library, status};
@@ -65,10 +67,53 @@ forward! {
     fn cuMemFree_v2(address: CUdeviceptr);
     fn cuMemHostAlloc(address: *mut *mut c_void, size: usize, flags: c_uint);
     fn cuMemFreeHost(address: *mut c_void);
+    fn cuMemHostRegister_v2(address: *mut c_void, size: usize, flags: c_uint);
+    fn cuMemHostUnregister(address: *mut c_void);
     fn cuMemcpyAsync(to: CUdeviceptr, from: CUdeviceptr, size: usize, stream: CUstream);
     fn cuMemsetD8Async(to: CUdeviceptr, value: c_uchar, count: usize, stream: CUstream);
     fn cuMemsetD16Async(to: CUdeviceptr, value: c_ushort, count: usize, stream: CUstream);
     fn cuMemsetD32Async(to: CUdeviceptr, value: c_uint, count: usize, stream: CUstream);
+
+    fn cuMemGetAllocationGranularity(
+        granularity: *mut usize,
+        properties: *const CUmemAllocationProp,
+        which: CUmemAllocationGranularity_flags,
+    );
+    fn cuMemCreate(
+        handle: *mut CUmemGenericAllocationHandle,
+        size: usize,
+        properties: *const CUmemAllocationProp,
+        flags: c_ulonglong,
+    );
+    fn cuMemRelease(handle: CUmemGenericAllocationHandle);
+    fn cuMemExportToShareableHandle(
+        shareable: *mut c_void,
+        handle: CUmemGenericAllocationHandle,
+        sort: CUmemAllocationHandleType,
+        flags: c_ulonglong,
+    );
+    fn cuMemImportFromShareableHandle(
+        handle: *mut CUmemGenericAllocationHandle,
+        shareable: *mut c_void,
+        sort: CUmemAllocationHandleType,
+    );
+    fn cuMemAddressReserve(
+        address: *mut CUdeviceptr,
+        size: usize,
+        alignment: usize,
+        wanted: CUdeviceptr,
+        flags: c_ulonglong,
+    );
+    fn cuMemAddressFree(address: CUdeviceptr, size: usize);
+    fn cuMemMap(
+        address: CUdeviceptr,
+        size: usize,
+        offset: usize,
+        handle: CUmemGenericAllocationHandle,
+        flags: c_ulonglong,
+    );
+    fn cuMemUnmap(address: CUdeviceptr, size: usize);
+    fn cuMemSetAccess(address: CUdeviceptr, size: usize, access: *const CUmemAccessDesc, count: usize);
 
     fn cuThreadExchangeStreamCaptureMode(mode: *mut CUstreamCaptureMode);
     fn cuStreamCreateWithPriority(stream: *mut CUstream, flags: c_uint, priority: c_int);

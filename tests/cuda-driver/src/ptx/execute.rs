@@ -2,7 +2,7 @@
 //! a wrong answer every time.
 
 use super::{CONSTANTS, Instruction, Kernel, Operation, Shuffle, Space, Type};
-use crate::memory::{Memory, POISON};
+use crate::memory::{Access, Memory, POISON};
 use crate::state::{Code, ILLEGAL_ADDRESS, LAUNCH_FAILED, MISALIGNED_ADDRESS};
 
 const WARP: usize = 32;
@@ -224,7 +224,10 @@ impl Block<'_> {
             PARAM | CONSTANTS if writing => None,
             PARAM => self.launch.params.get(range).map(read_only),
             CONSTANTS => self.kernel.constants.get(range).map(read_only),
-            _ => self.memory.find(self.launch.device, address, len),
+            _ => {
+                let access = if writing { Access::Write } else { Access::Read };
+                self.memory.find(self.launch.device, address, len, access)
+            }
         };
         found.ok_or(ILLEGAL_ADDRESS)
     }

@@ -21,7 +21,7 @@ const USUAL_POOL_LIMIT: usize = 256 << 20;
 
 pub(super) struct KnownDevice {
     pub(super) stable_id: String,
-    is_gpu: bool,
+    pub(super) is_gpu: bool,
     /// What has been found out about each kind of memory.
     ways: Vec<(MemoryKind, Option<Way>)>,
     /// It is asked for with the first buffer under each config.

@@ -65,7 +65,7 @@ impl Proxy {
         state.ledger.last_kernel += 1;
         let kernel = state.ledger.last_kernel;
         drop(state);
-        self.ask(|worker| {
+        self.ask_with_room(|worker| {
             worker.compile_as(kernel, device, source)?;
             worker.record()?.ledger.kernels.insert(kernel, (device, Arc::new(source.clone())));
             Ok(KernelHandle(kernel))

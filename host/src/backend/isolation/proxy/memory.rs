@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use hotbay_plugin_api::{ErrorKind, MemoryKind};
+use hotbay_plugin_api::MemoryKind;
 
 use super::{Proxy, Using};
 use crate::backend::handles::{BufferHandle, DeviceHandle};
@@ -176,15 +176,7 @@ impl Proxy {
             let zero = if zeroed { self.zero(spare) } else { Ok(()) };
             return zero.map(|()| spare).inspect_err(|_| drop(self.free(spare)));
         }
-        let attempt = || self.ask(|worker| worker.alloc(shape, zeroed));
-        match attempt() {
-            Err(error) if error.kind() == ErrorKind::OutOfMemory => {
-                self.release_spares(None).and_then(|()| self.trim_pool(device))?;
-                attempt()
-            }
-            made => made,
-        }
-        .map(BufferHandle)
+        self.ask_with_room(|worker| worker.alloc(shape, zeroed)).map(BufferHandle)
     }
 
     fn zero(&self, spare: BufferHandle) -> Result<()> {

@@ -2,12 +2,13 @@
 
 use std::sync::atomic::Ordering::Release;
 
+use hotbay_plugin_api::{ErrorKind, MemoryKind};
 use parking_lot::MutexGuard;
 
 use super::{Proxy, Role, State, Using};
 use crate::backend::handles::{BufferHandle, DeviceHandle, KernelHandle};
 use crate::backend::isolation::ledger::Record;
-use crate::backend::isolation::wire::message::Request;
+use crate::backend::isolation::wire::message::{BufferShape, Request};
 use crate::error::Result;
 
 /// What the ledger no longer has, and a worker may. A buffer keeps its number and its memory until
@@ -69,10 +70,12 @@ impl Proxy {
 
     pub(super) fn free(&self, buffer: BufferHandle) -> Result<()> {
         let mut state = self.state.lock();
-        let device = state.ledger.get(buffer.0).shape.device;
-        let is_in_use =
-            matches!(state.role, Role::Candidate | Role::Serving) && state.living().is_some();
-        let limit = state.device(device).pool_limit.filter(|_| is_in_use).unwrap_or(0);
+        let BufferShape { device, kind, .. } = state.ledger.get(buffer.0).shape;
+        // A GPU's limit is meant for its own memory, and may be none. Pinned memory is the machine's.
+        let is_kept = (kind == MemoryKind::Device || !state.device(device).is_gpu)
+            && matches!(state.role, Role::Candidate | Role::Serving)
+            && state.living().is_some();
+        let limit = state.device(device).pool_limit.filter(|_| is_kept).unwrap_or(0);
         let evicted = state.ledger.add_spare(buffer.0, limit);
         if evicted.is_empty() {
             return Ok(());
@@ -94,6 +97,17 @@ impl Proxy {
         let spares = state.ledger.take_spares(only);
         state.orphan(spares);
         self.release_orphans(state)
+    }
+
+    /// [`ask`](Self::ask), for an attempt that needs memory. If it finds none, the spares make way.
+    pub(super) fn ask_with_room<T>(&self, attempt: impl Fn(&Using) -> Result<T>) -> Result<T> {
+        match self.ask(&attempt) {
+            Err(error) if error.kind() == ErrorKind::OutOfMemory => {
+                self.release_spares(None)?;
+                self.ask(|worker| worker.unmap_unused(worker.work).and_then(|()| attempt(worker)))
+            }
+            outcome => outcome,
+        }
     }
 
     pub(crate) fn trim_pool(&self, device: DeviceHandle) -> Result<()> {

@@ -51,7 +51,7 @@ impl Proxy {
     }
 
     fn begin_run(&self, device: DeviceHandle) -> Result<Run> {
-        self.ask(|worker| Run::begin(worker, worker.device(device)?, worker.work))
+        self.ask_with_room(|worker| Run::begin(worker, worker.device(device)?, worker.work))
     }
 
     /// The stream, ready for more entries. After a death, that may mean waiting for the next worker.
