@@ -28,6 +28,8 @@ pub(crate) use handles::{
 };
 pub(crate) use image::Image;
 pub(crate) use instance::{CallGuard, Description, Instance};
+#[cfg(all(unix, feature = "fuzzing"))]
+pub use isolation::fuzz_worker_protocol;
 #[cfg(unix)]
 pub(crate) use isolation::serve_if_worker;
 pub(crate) use local::Ending;

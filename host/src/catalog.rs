@@ -14,6 +14,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 pub(crate) use admit::{Candidate, Refusal, admit, config_of};
+#[cfg(feature = "fuzzing")]
+pub use binary::fuzz_windows_library;
 pub use plugin::inspect;
 pub(crate) use plugin::{Origin, Plugin};
 pub(crate) use scan::{Scanner, is_library};

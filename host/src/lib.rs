@@ -67,6 +67,12 @@ mod schemas;
 
 #[doc(hidden)]
 pub use backend::RawPlugin;
+#[cfg(all(unix, feature = "fuzzing"))]
+#[doc(hidden)]
+pub use backend::fuzz_worker_protocol;
+#[cfg(feature = "fuzzing")]
+#[doc(hidden)]
+pub use catalog::fuzz_windows_library;
 pub use catalog::inspect;
 pub use compute::{
     Accelerator, Arg, Buffer, Context, Extent, Frozen, Grid, Kernel, Lease, Matmul, Slice,

@@ -47,6 +47,7 @@ impl Process {
 #[cold]
 fn forked() -> Error {
     let help = "start a new host in the child. A GPU's driver that the parent has started does not \
-                work there: spawn the child instead of forking it, or fork before starting a host";
+                work there: spawn the child instead of forking it, fork before starting a host, or \
+                set `isolation` to \"process\"";
     Error::new(Code::UNAVAILABLE, "this handle was made before a fork", help)
 }

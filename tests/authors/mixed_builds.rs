@@ -4,13 +4,14 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use hotbay_test_support::{Fixture, Ran, Site};
+use hotbay_test_support::{Fixture, Ran, Site, signal};
 use serde_json::{Value, json};
 
 use crate::builds::{Findings, c_backend, cargo_build, scaffold};
 use crate::first_backend::OFFERED;
 
-/// Installs each build over the last, under a program that keeps its buffers. Returns the swaps.
+/// Installs each build over the last, under a program that keeps its buffers. If they are
+/// isolated, it then kills the worker. Returns the swaps.
 pub fn swap_through(site: &Site, builds: &[&Path]) -> Vec<Value> {
     let install =
         |build: &Path| site.run(&["install", "--json", build.to_str().unwrap()]).exits(0).json();
@@ -32,6 +33,12 @@ pub fn swap_through(site: &Site, builds: &[&Path]) -> Vec<Value> {
     };
     let swaps = builds[1..].iter().zip(2..).map(swap).collect();
     assert_eq!(events.all("retained"), Vec::<Value>::new());
+    if let Some(worker) = host.status().plugins[0].worker_pid {
+        let before = stream.download(&total).unwrap();
+        assert!(signal(worker, libc::SIGKILL));
+        assert_eq!(events.expect("recovered")["buffers_kept"], 2);
+        assert_eq!(stream.download(&total).unwrap(), before);
+    }
     swaps
 }
 
@@ -57,7 +64,10 @@ fn a_c_build_and_a_rust_build_take_turns() {
 fn the_two_scaffolds_take_turns() {
     let site = Site::new();
     let rust = cargo_build(&scaffold(&site, "acme", "rust"), None);
-    assert_handed_over(&swap_through(&site, &[&rust, &c_backend(&site, &[]), &rust]));
+    let builds: [&Path; 3] = [&rust, &c_backend(&site, &[]), &rust];
+    for site in [&site, &Site::isolated()] {
+        assert_handed_over(&swap_through(site, &builds));
+    }
 }
 
 #[test]

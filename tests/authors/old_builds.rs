@@ -28,8 +28,9 @@ fn the_1_0_plugins_hand_buffers_to_todays_sdk_and_take_them_back() {
         fs::copy(built_library("hotbay_frozen_1_0"), site.path("libacme.so")).unwrap();
         site.path("libacme.so")
     }];
-    for old in old_builds {
-        let site = Site::new();
+    for (old, site) in
+        old_builds.into_iter().flat_map(|old| [(old, Site::new()), (old, Site::isolated())])
+    {
         let new = (Fixture::new(0).manifest("id", json!("acme")))
             .script("devices", json!([{ "stable_id": "acme-0" }]));
         fs::create_dir(site.path("new")).unwrap();

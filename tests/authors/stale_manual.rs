@@ -18,7 +18,7 @@ fn run_script(site: &Site, script: &str) -> Ran {
 #[test]
 fn no_snippet_goes_untested() {
     let tested = [
-        ("README.md", &["sh", "sh", "rust"][..]),
+        ("README.md", &["sh", "sh", "sh", "rust"][..]),
         ("docs/architecture.md", &["text", "text"]),
         ("docs/authors.md", &["sh", "diff", "diff", "diff"]),
         ("docs/cli.md", &["sh"]),
@@ -49,22 +49,36 @@ fn ci_runs_the_readmes_first_commands() {
     }
 }
 
-#[test]
-#[ignore = "needs `cargo build --release`, bash and make"]
-fn the_readmes_live_swap_fails_no_call_and_turns_the_bad_build_away() {
+/// Runs one of the README's demonstrations, and returns what it has printed. Each of its pauses
+/// becomes a wait for the next of the `awaited` events.
+fn demonstrate(index: usize, awaited: &str) -> String {
     let site = Site::new();
     fs::write(site.path("config.json"), "").unwrap();
     fs::create_dir(site.path("target")).unwrap();
     let release = hotbay_path().parent().unwrap().with_file_name("release");
     std::os::unix::fs::symlink(release, site.path("target/release")).unwrap();
-    // Each pause becomes a wait for the event that it allows time for.
-    let patient = r#"exec > log; awaited=(exercising swapped swap-failed)
-        sleep() {
+    let patient = r#"sleep() {
             timeout 120 bash -c "until grep -q ${awaited[0]} log; do sleep 0.1; done" || kill %%
             awaited=("${awaited[@]:1}")
         }"#;
-    run_script(&site, &format!("{patient}\n{}", snippets("README.md", "sh")[1]));
-    let log = fs::read_to_string(site.path("log")).unwrap();
+    let script = &snippets("README.md", "sh")[index];
+    run_script(&site, &format!("exec > log; awaited=({awaited})\n{patient}\n{script}"));
+    fs::read_to_string(site.path("log")).unwrap()
+}
+
+#[test]
+#[ignore = "needs `cargo build --release`, bash and pkill"]
+fn the_readmes_program_goes_on_when_its_worker_is_killed() {
+    let log = demonstrate(2, "exercising recovered");
+    let summary = log.lines().last().unwrap();
+    assert!(summary.contains(" 0 failed, ") && summary.contains(" 0 wrong, "), "{log}");
+    assert!(log.contains("SIGKILL") && log.contains(" kept, 0 lost"), "{log}");
+}
+
+#[test]
+#[ignore = "needs `cargo build --release`, bash and make"]
+fn the_readmes_live_swap_fails_no_call_and_turns_the_bad_build_away() {
+    let log = demonstrate(1, "exercising swapped swap-failed");
     assert!(log.lines().last().unwrap().contains(" 0 failed, 0 wrong, 1 swap,"), "{log}");
     assert!(log.contains("add of f32 (length 258") && log.contains("[wrong-answer]"), "{log}");
 }

@@ -4,7 +4,9 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 
 use hotbay::{Code, Health, Matmul, MemoryKind, State, args};
-use hotbay_test_support::{Fixture, Site, Switch, Traffic, answer_of, wait_until};
+use hotbay_test_support::{
+    Fixture, Site, Switch, Traffic, answer_of, answered, stay_in_process, wait_until,
+};
 use serde_json::{Value, json};
 
 use crate::wrong_builds::{multiply, thorough, wrong_product};
@@ -155,7 +157,7 @@ fn faults_that_the_programs_own_kernels_may_have_caused_blame_no_build() {
         stream.synchronize().unwrap_err();
     }
     let on = rollout.switch.on();
-    assert!((0..5).all(|_| stream.run(&kernel, 1, args![&mut out]).is_err()));
+    assert!((0..5).all(|_| answered(&stream, stream.run(&kernel, 1, args![&mut out])).is_err()));
     drop(on);
     rollout.assert_stays();
 
@@ -170,6 +172,7 @@ fn faults_that_the_programs_own_kernels_may_have_caused_blame_no_build() {
 
 #[test]
 fn a_slow_stuck_full_absent_or_lost_device_causes_no_rollback() {
+    stay_in_process("a worker that hangs or loses its device is replaced");
     let troubles = [
         ("health", "hang"),
         ("wait_stream", "hang"),
@@ -283,6 +286,7 @@ fn two_bad_builds_in_a_row_go_back_to_the_last_trusted_one() {
 
 #[test]
 fn a_rollback_that_a_view_holds_up_quarantines_the_build_and_is_tried_again() {
+    stay_in_process("a swap between workers makes no handover call");
     // With no handover a swap must copy, which it cannot do under a view.
     let builds =
         |_: &Switch| [Fixture::new(1).fault_after(0, "adopt", "unsupported"), Fixture::new(2)];
@@ -319,7 +323,8 @@ fn a_shape_that_faults_on_both_builds_blames_neither() {
     multiply(&stream, [1, 1777, 1]);
     let (x, mut out, _on) =
         (stream.alloc::<f32>(1777).unwrap(), stream.alloc::<f32>(1).unwrap(), rollout.switch.on());
-    assert!((0..3).all(|_| stream.matmul(Matmul::new(1, 1777, 1), &x, &x, &mut out).is_err()));
+    let mut multiply = || stream.matmul(Matmul::new(1, 1777, 1), &x, &x, &mut out);
+    assert!((0..3).all(|_| answered(&stream, multiply()).is_err()));
     assert_mentions(&rollout.rig.events.expect("warning"), "it is not rolled back");
     rollout.assert_stays();
 }

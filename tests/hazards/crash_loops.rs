@@ -6,13 +6,16 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use hotbay::{Host, KernelSource, Stream, args};
-use hotbay_test_support::{CPlugin, Fixture, Ran, Site, Switch, answer_of, hotbay_path, stream_on};
+use hotbay_test_support::{
+    CPlugin, Fixture, Ran, Site, Switch, answer_of, hotbay_path, stay_in_process, stream_on,
+};
 use serde_json::json;
 
 use crate::{assert_mentions, code, compile, list, listed, named_kernel, quiet};
 
 /// A site with a sound build, and a newer one that does `what` at `place` while the switch is on.
 fn site_with(place: &str, what: &str) -> (Site, Switch) {
+    stay_in_process("a worker's crash is not the program's");
     let site = Site::new();
     let switch = Switch::new(&site, "crash");
     site.configure(quiet(json!({})));
@@ -46,6 +49,7 @@ fn a_crash_in_the_build_or_in_what_it_called_has_it_passed_over_at_the_next_star
 
 #[test]
 fn a_constructor_that_crashes_only_in_the_host_is_passed_over() {
+    stay_in_process("a worker's crash is not the program's");
     let site = Site::new();
     site.install("libold.so", &CPlugin::new(1).bytes());
     site.install(

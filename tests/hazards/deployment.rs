@@ -6,7 +6,7 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 
 use hotbay::Code;
 use hotbay_test_support::{
-    Events, Fixture, Running, Site, Traffic, answer_of, stream_on, wait_until,
+    Events, Fixture, Running, Site, Traffic, answer_of, stay_in_process, stream_on, wait_until,
 };
 use serde_json::json;
 
@@ -202,6 +202,7 @@ fn a_cold_start_passes_over_a_broken_newest_version() {
 
 #[test]
 fn a_backend_that_cannot_overlap_asks_for_a_restart() {
+    stay_in_process("an isolated backend needs no restart");
     for (old, new) in [("restart", "overlap"), ("overlap", "restart")] {
         let mut rig = Rig::fixture(json!({}), |_| Fixture::new(1).manifest("swap", json!(old)));
         rig.deploy(&Fixture::new(2).manifest("swap", json!(new)));

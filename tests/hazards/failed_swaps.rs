@@ -3,7 +3,9 @@
 use std::fs::{self, File};
 
 use hotbay::{Buffer, Code, MemoryKind, args};
-use hotbay_test_support::{CPlugin, Fixture, Site, Traffic, answer_of, stream_on, wait_until};
+use hotbay_test_support::{
+    CPlugin, Fixture, Site, Traffic, answer_of, stay_in_process, stream_on, wait_until,
+};
 use serde_json::json;
 
 use crate::{Rig, assert_mentions, code, compile, named_kernel};
@@ -28,6 +30,7 @@ impl Rig {
 
 #[test]
 fn a_fault_at_any_step_changes_nothing() {
+    stay_in_process("a swap between workers makes no handover call");
     let mut rig = Rig::fixture(json!({ "retry_seconds": 1e6 }), |site| {
         Fixture::new(1).fault_while(&site.path("mute"), "describe", "fault")
     });
@@ -120,6 +123,7 @@ fn a_fault_in_the_old_generation_after_the_commit_loses_nothing() {
 
 #[test]
 fn a_backend_that_declines_the_handover_gets_copies() {
+    stay_in_process("a swap between workers makes no handover call");
     let mut rig = Rig::plain();
     let (stock, traffic) = (rig.stock(), Traffic::on(&rig.host, "fix:0"));
     let values: Vec<u32> = (0..5_000_000).collect();
@@ -134,6 +138,7 @@ fn a_backend_that_declines_the_handover_gets_copies() {
 
 #[test]
 fn a_view_blocks_only_a_swap_that_would_copy_it() {
+    stay_in_process("a swap between workers makes no handover call");
     let mut rig = Rig::fixture(json!({ "retry_seconds": 0.05 }), |_| Fixture::new(1));
     let mut buffer = rig.stream.context().alloc_in::<u8>(MemoryKind::Unified, 1 << 20).unwrap();
     let mut view = buffer.view_mut().unwrap();

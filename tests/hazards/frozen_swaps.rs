@@ -2,13 +2,16 @@
 //! Where callers cannot be freed, liveness says so.
 
 use hotbay::Code;
-use hotbay_test_support::{Background, Brake, Fixture, Site, Switch, answer_of, wait_until};
+use hotbay_test_support::{
+    Background, Brake, Fixture, Site, Switch, answer_of, stay_in_process, wait_until,
+};
 use serde_json::json;
 
 use crate::{Rig, code};
 
 /// The host gives a call in the pause a second, however short `drain_seconds` is.
 fn rig_with(old: impl FnOnce(&Switch) -> Fixture) -> (Rig, Switch) {
+    stay_in_process("a swap between workers makes no handover call");
     let site = Site::new();
     let hang = Switch::new(&site, "hang");
     let rig = Rig::manual(site, json!({}), old(&hang));

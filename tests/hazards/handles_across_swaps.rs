@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::time::Duration;
 
 use hotbay::{Code, KernelSource, MemoryKind, args};
-use hotbay_test_support::{CPlugin, Fixture, Site, answer_of, stream_on};
+use hotbay_test_support::{CPlugin, Fixture, Site, answer_of, stay_in_process, stream_on};
 use serde_json::json;
 
 use crate::racing_streams::slow_kernel;
@@ -55,6 +55,7 @@ fn events_keep_their_order_and_their_times() {
 
 #[test]
 fn a_failure_of_queued_work_is_not_lost() {
+    stay_in_process("a worker learns of the end of the work before the fault is switched on");
     let rig = Rig::fixture(json!({}), |site| {
         Fixture::new(1).fault_while(&site.path("on"), "queued", "boom")
     });

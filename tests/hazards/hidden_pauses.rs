@@ -3,7 +3,9 @@
 use std::time::{Duration, Instant};
 
 use hotbay::{Buffer, Code, Result, Swap, Task, args};
-use hotbay_test_support::{Background, Brake, Fixture, Site, answer_of, wait_until};
+use hotbay_test_support::{
+    Background, Brake, Fixture, Site, answer_of, stay_in_process, wait_until,
+};
 use serde_json::json;
 
 use crate::Rig;
@@ -81,6 +83,7 @@ fn the_pause_covers_a_call_that_was_held_while_its_queue_drained() {
 
 #[test]
 fn a_swap_that_fails_reports_its_pause() {
+    stay_in_process("a swap between workers makes no handover call");
     let (mut rig, brake, swap, held) =
         swap_that_holds_a_call(&Fixture::new(2).fault("adopt", "fault"));
     drop(brake);

@@ -1,6 +1,6 @@
 //! `run --exercise` proves little unless its swaps meet queued work.
 
-use hotbay_test_support::{CPlugin, Fixture, Site, Switch, wait_until};
+use hotbay_test_support::{CPlugin, Fixture, Site, Switch, stay_in_process, wait_until};
 use serde_json::json;
 
 #[test]
@@ -34,6 +34,7 @@ fn the_exercise_has_swaps_drain_queues_beside_shared_buffers_and_health_checks()
 
 #[test]
 fn on_a_device_that_has_no_ops_and_queues_nothing_the_summary_says_so() {
+    stay_in_process("a worker queues everything");
     let site = Site::new();
     site.install("libplain.so", &CPlugin::new(1).bytes());
     let events =

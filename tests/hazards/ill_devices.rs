@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 
 use hotbay::{Health, Host, Stream};
-use hotbay_test_support::{Events, Fixture, Site, answer_of, stream_on};
+use hotbay_test_support::{Events, Fixture, Site, answer_of, answered, stay_in_process, stream_on};
 use serde_json::{Value, json};
 
 /// A GPU that does `what` at `place` while the switch is on, and the CPU to fall back to.
@@ -74,7 +74,9 @@ fn the_rate_of_faults_decides() {
     let mut buffer = ward.stream.alloc::<u64>(1).unwrap();
     let mut calls = |good: usize, bad: usize| {
         (0..good).for_each(|_| ward.stream.fill(&mut buffer, 1).unwrap());
-        (0..bad).for_each(|_| drop(ward.stream.fill(&mut buffer, 0).unwrap_err()));
+        (0..bad).for_each(|_| {
+            drop(answered(&ward.stream, ward.stream.fill(&mut buffer, 0)).unwrap_err())
+        });
         ward.checked()
     };
     assert_eq!(calls(0, 1), (Health::Degraded, "gpu:0".to_owned()));
@@ -94,6 +96,7 @@ fn running_out_of_memory_or_a_panic_in_metrics_is_no_illness() {
 
 #[test]
 fn a_lost_device_is_critical_and_a_reload_does_not_turn_it_green() {
+    stay_in_process("a worker that loses its device is replaced");
     let mut ward = Ward::new(json!({ "health_seconds": 1e6 }), "answer", "device-lost");
     assert_eq!(*answer_of(&ward.stream).unwrap_err().code(), hotbay::Code::DEVICE_LOST);
     assert_eq!(ward.host.accelerators().best().unwrap().id(), "cpu:0", "at once");

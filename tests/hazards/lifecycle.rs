@@ -120,7 +120,8 @@ fn a_panic_in_any_hook_is_an_error_with_its_message() {
         "drop",
     ] {
         let site = Site::new();
-        let (host, mut events) = by_hand(&site, &Fixture::new(1).fault(place, "panic"));
+        let (host, mut events) =
+            by_hand(&site, &Fixture::new(1).without_import().fault(place, "panic"));
         let _ = STEPS.iter().try_for_each(|&step| host.step("fix", step).map(drop));
         let error = events.all("error").pop().expect(place);
         assert_eq!(code(&error), "panic");

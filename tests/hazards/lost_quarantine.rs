@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use hotbay::{Code, Health};
-use hotbay_test_support::{CPlugin, Fixture, Ran, Site, wait_until};
+use hotbay_test_support::{CPlugin, Fixture, Ran, Site, stay_in_process, wait_until};
 use serde_json::{Value, json};
 
 use crate::{Rig, assert_mentions, code, list, listed, quiet};
@@ -87,6 +87,7 @@ fn a_host_comes_to_rest_when_a_build_that_it_was_retrying_is_quarantined() {
 
 #[test]
 fn an_id_is_never_left_with_nothing_to_run() {
+    stay_in_process("isolated, this plugin has a warning of its own");
     let site = site_with_two_builds(json!({}));
     for file in ["plugins/libold.so", "plugins/libnew.so"] {
         quarantine(&site, &["add", file]).exits(0);

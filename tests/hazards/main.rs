@@ -14,6 +14,7 @@ mod crowded_futures;
 mod dangling_memory;
 mod deep_queues;
 mod deployment;
+mod dying_workers;
 mod failed_swaps;
 mod forked_children;
 mod frozen_swaps;
@@ -36,6 +37,7 @@ mod piled_up_memory;
 mod process_limits;
 mod racing_streams;
 mod random_cancellations;
+mod random_deaths;
 mod random_failures;
 mod reused_memory;
 mod seeded_defects;
@@ -45,13 +47,15 @@ mod spoilt_trials;
 mod staging;
 mod stalled_runtimes;
 mod stranded_waits;
+mod stray_workers;
+mod swapped_workers;
 mod unloading;
 mod vanished_ids;
 mod wrong_arithmetic;
 mod wrong_builds;
 
 use hotbay::{Host, Kernel, KernelSource, PluginStatus, Stream};
-use hotbay_test_support::{Events, Fixture, Site, stream_on};
+use hotbay_test_support::{Events, Fixture, Site, Switch, signal, stream_on};
 use serde_json::{Value, json};
 
 /// A watching host with one plugin file, and a stream on its first device.
@@ -98,6 +102,19 @@ impl Rig {
     /// [`manual`](Self::manual), with no fault and the usual deadlines.
     fn manual_plain() -> Self {
         Self::manual(Site::new(), json!({}), Fixture::new(1))
+    }
+
+    /// An isolated fixture with no trial and no health check. Its build may use the switch.
+    fn isolated(config: Value, build: impl FnOnce(&Switch) -> Fixture) -> (Self, Switch) {
+        let site = Site::isolated();
+        let switch = Switch::new(&site, "switch");
+        (Self::manual(site, config, build(&switch)), switch)
+    }
+
+    /// Kills the worker from outside, and returns the event of its successor.
+    fn kill_worker(&mut self) -> Value {
+        assert!(signal(self.status().worker_pid.unwrap(), libc::SIGKILL));
+        self.events.expect("recovered")
     }
 
     fn start(site: Site, device: &str) -> Self {

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use hotbay_test_support::{CPlugin, Site, answer_of, stream_on};
+use hotbay_test_support::{CPlugin, Site, answer_of, stay_in_process, stream_on};
 
 use crate::{assert_mentions, code, list, listed};
 
@@ -68,6 +68,7 @@ fn one_that_arrives_late_is_picked_up() {
 
 #[test]
 fn one_upgraded_under_its_soname_needs_a_restart() {
+    stay_in_process("each worker loads the libraries anew");
     let site = Site::new();
     site.install("libx.so", &linked_to(&site, "plugins", 8, "$ORIGIN").bytes());
     let (host, mut events) = site.host();

@@ -2,7 +2,7 @@
 //! the host is given every chance to break one.
 
 use hotbay::{Code, MemoryKind};
-use hotbay_test_support::{Background, Fixture, Site, Switch, wait_until};
+use hotbay_test_support::{Background, Fixture, Site, Switch, stay_in_process, wait_until};
 use serde_json::json;
 
 use crate::unloading::mapped;
@@ -52,6 +52,7 @@ fn a_build_is_not_stopped_while_a_cancelled_rebuild_is_still_compiling() {
 
 #[test]
 fn no_handover_begins_while_a_view_is_asking_for_its_address() {
+    stay_in_process("a swap between workers makes no handover call");
     let (rig, hang) = rig_that_hangs_in("host_address");
     let mut buffer = rig.stream.context().alloc_in::<u32>(MemoryKind::Pinned, 1).unwrap();
     rig.stream.write(&[7], &mut buffer).unwrap();
@@ -99,6 +100,7 @@ fn no_handover_begins_while_the_program_checks_known_answers() {
 
 #[test]
 fn views_and_known_answers_wait_for_a_handover_that_has_begun() {
+    stay_in_process("a swap between workers makes no handover call");
     let site = Site::new();
     let hold = Switch::new(&site, "hold");
     let config = json!({ "drain_seconds": 1e6, "health_seconds": 0.001 });

@@ -4,13 +4,19 @@ use std::fs;
 use std::sync::Barrier;
 
 use hotbay::args;
-use hotbay_test_support::{Brake, CPlugin, Fixture, Site, answer_of, stream_on};
+use hotbay_test_support::{
+    Brake, CPlugin, Fixture, Site, answer_of, is_isolated_run, stay_in_process, stream_on,
+};
 use serde_json::json;
 
 use crate::Rig;
 
 /// The private copies of this site's plugins that are mapped.
 pub(crate) fn mapped(site: &Site) -> usize {
+    mapped_here(site) + if is_isolated_run() { site.workers().len() } else { 0 }
+}
+
+pub(crate) fn mapped_here(site: &Site) -> usize {
     let (maps, staging) = (fs::read_to_string("/proc/self/maps").unwrap(), site.path("tmp"));
     maps.lines()
         .filter(|line| line.contains(staging.to_str().unwrap()) && line.contains("r-xp"))
@@ -19,6 +25,7 @@ pub(crate) fn mapped(site: &Site) -> usize {
 
 #[test]
 fn thread_locals_on_the_programs_threads_neither_pin_nor_crash() {
+    stay_in_process("only code in the program can be retained");
     let mut rig = Rig::plain();
     let barrier = Barrier::new(9);
     std::thread::scope(|scope| {
@@ -45,6 +52,7 @@ fn thread_locals_on_the_programs_threads_neither_pin_nor_crash() {
 
 #[test]
 fn thread_local_destructors_still_run_while_the_plugin_is_loaded() {
+    stay_in_process("only code in the program can be retained");
     let rig = Rig::plain();
     let destroyed = || {
         rig.host.accelerators().refresh().unwrap();
@@ -73,6 +81,7 @@ fn a_handle_in_a_thread_local_is_dropped_safely_as_its_thread_ends() {
 
 #[test]
 fn a_plugin_whose_thread_lives_on_is_retained() {
+    stay_in_process("only code in the program can be retained");
     let mut rig = Rig::fixture(json!({}), |_| Fixture::new(1).script("leaks_thread", json!(true)));
     rig.deploy(&Fixture::new(2));
     let retained = rig.events.expect("retained");
@@ -101,6 +110,7 @@ fn what_is_dropped_during_a_swap_does_not_have_a_healthy_build_retained() {
 
 #[test]
 fn a_plugin_that_the_loader_keeps_is_retained() {
+    stay_in_process("only code in the program can be retained");
     let site = Site::new();
     site.install("libx.so", &CPlugin::new(1).flags(&["-Wl,-z,nodelete"]).bytes());
     let (host, mut events) = site.host();
@@ -110,6 +120,7 @@ fn a_plugin_that_the_loader_keeps_is_retained() {
 
 #[test]
 fn a_plugin_that_the_process_still_points_into_is_retained() {
+    stay_in_process("only code in the program can be retained");
     let cases = [
         (
             "if (!getenv(\"X_THREADS\")) putenv(\"X_THREADS=1\")",
@@ -148,6 +159,7 @@ fn a_plugin_that_the_process_still_points_into_is_retained() {
 
 #[test]
 fn a_plugin_takes_none_of_the_processs_thread_keys() {
+    stay_in_process("only code in the program can be retained");
     // So retained images cannot use them up. In a process of its own, since keys are global.
     let site = Site::new();
     site.install("libfix.so", &Fixture::new(1).script("leaks_thread", json!(true)).bytes());

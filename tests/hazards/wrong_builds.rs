@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use hotbay::{Code, Element, Health, Matmul, Stream, bf16};
-use hotbay_test_support::{Events, Fixture, Site, answer_of, stream_on};
+use hotbay_test_support::{Events, Fixture, Site, answer_of, stay_in_process, stream_on};
 use proptest::prelude::Rng;
 use proptest::test_runner::{RngAlgorithm, TestRng};
 use serde_json::{Value, json};
@@ -261,6 +261,7 @@ fn the_programs_own_check_sees_each_build_before_any_traffic_and_can_refuse_it()
 
 #[test]
 fn a_check_that_keeps_a_handle_refuses_the_build_and_the_handle_stays_safe() {
+    stay_in_process("a worker is killed, not retained");
     let site = Site::new();
     site.configure(quiet(json!({ "timeout_seconds": 5 })));
     site.install("libfix.so", &Fixture::new(1).bytes());

@@ -21,6 +21,7 @@ mod launch;
 mod track;
 
 mod death;
+mod huge_pages;
 
 mod life;
 
@@ -29,6 +30,11 @@ mod run;
 
 mod proxy;
 
+#[cfg(feature = "fuzzing")]
+mod fuzzing;
+
+#[cfg(feature = "fuzzing")]
+pub use fuzzing::fuzz_worker_protocol;
 pub(super) use ledger::Loan;
 pub(super) use proxy::Proxy;
 pub(crate) use worker::serve_if_worker;

@@ -53,6 +53,12 @@ pub(super) fn read(file: impl Read + Seek, len: u64) -> Result<Binary> {
     }
 }
 
+/// The fuzz target for the reader of Windows' libraries, which a scan on Linux never reaches.
+#[cfg(feature = "fuzzing")]
+pub fn fuzz_windows_library(file: &[u8]) {
+    let _ = pe::read(&ReadCache::new(std::io::Cursor::new(file)), file.len() as u64);
+}
+
 /// Fails unless the file has `size` bytes at `offset`.
 pub(super) fn within(len: u64, offset: u64, size: u64) -> Result<()> {
     match offset.saturating_add(size) {

@@ -141,8 +141,8 @@ pub fn run(common: &Common, args: &Args, out: &Output) -> Outcome {
     let (peer, progress, mut results) = (peer.transpose()?, Progress::new(), Vec::new());
     for (name, benchmark) in BENCHMARKS {
         let is_usual = common.isolate || !name.starts_with("recovery");
-        if (args.only.is_empty() && is_usual) || args.only.iter().any(|text| is_chosen(name, text))
-        {
+        let is_asked = |text: &String| if is_usual { is_chosen(name, text) } else { text == name };
+        if (args.only.is_empty() && is_usual) || args.only.iter().any(is_asked) {
             progress.show(name);
             match measure(name, benchmark, &setting, peer.as_ref()) {
                 Ok(line) => results.push(line),

@@ -15,6 +15,13 @@ pub fn hotbay_path() -> PathBuf {
     tests.parent().unwrap().with_file_name(format!("hotbay{}", std::env::consts::EXE_SUFFIX))
 }
 
+/// Sends a signal to a process that the test has started, such as a worker. Returns false if it has
+/// gone.
+pub fn signal(pid: u32, signal: i32) -> bool {
+    // SAFETY: the call takes no pointer.
+    unsafe { libc::kill(pid as i32, signal) == 0 }
+}
+
 /// A command that has ended.
 #[derive(Debug)]
 pub struct Ran {

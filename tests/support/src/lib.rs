@@ -18,13 +18,13 @@ use std::time::{Duration, Instant};
 pub use background::{Background, block_on};
 pub use brake::Brake;
 pub use c_plugin::CPlugin;
-pub use command::{Ran, Running, hotbay_path};
+pub use command::{Ran, Running, hotbay_path, signal};
 pub use events::Events;
 pub use fixture::{Fixture, answer_of, with_section};
 pub use own_process::{in_own_process, in_own_process_under, thread_count};
-pub use site::{Site, is_isolated_run};
+pub use site::{Site, is_isolated_run, stay_in_process};
 pub use switch::{Switch, SwitchedOn};
-pub use traffic::{Traffic, stream_on};
+pub use traffic::{Traffic, answered, stream_on};
 
 /// How long a test waits for something that should happen before it fails.
 pub const PATIENCE: Duration = Duration::from_secs(120);

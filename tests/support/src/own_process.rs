@@ -25,6 +25,7 @@ pub fn in_own_process_under(wrapper: &[&str], body: impl FnOnce()) {
     let mut command = Command::new(words.next().unwrap());
     command.args(words).args(["--exact", name, "--include-ignored", "--nocapture"]);
     let ran = Ran::of(command.env(IS_ALONE, "1")).exits(0);
+    print!("{}", ran.stdout);
     assert!(ran.stdout.contains("1 passed"), "{name} did not run: {}", ran.stdout);
 }
 

@@ -1,5 +1,6 @@
 //! One test's own folders.
 
+use std::cell::Cell;
 use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -20,9 +21,19 @@ pub struct Site {
     is_isolated: bool,
 }
 
-/// Whether this run of the tests isolates the backends of every site that does not choose for itself.
+thread_local! {
+    static STAYS_IN_PROCESS: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Whether the calling test's sites isolate their backends. `HOTBAY_TEST_ISOLATED` asks for that, so
+/// that one body of tests runs both ways.
 pub fn is_isolated_run() -> bool {
-    std::env::var_os("HOTBAY_TEST_ISOLATED").is_some()
+    std::env::var_os("HOTBAY_TEST_ISOLATED").is_some() && !STAYS_IN_PROCESS.get()
+}
+
+/// Keeps the calling test's backends in the program's process, even in an isolated run.
+pub fn stay_in_process(_because: &str) {
+    STAYS_IN_PROCESS.set(true);
 }
 
 impl Site {
@@ -30,11 +41,6 @@ impl Site {
     #[expect(clippy::new_without_default)]
     pub fn new() -> Self {
         Self::with_isolation(is_isolated_run())
-    }
-
-    /// For a test of what happens only when a plugin is loaded in the program's own process.
-    pub fn in_process() -> Self {
-        Self::with_isolation(false)
     }
 
     /// For a test of workers.
@@ -160,6 +166,17 @@ impl Site {
     /// Starts `hotbay run --json` with more arguments.
     pub fn serve(&self, args: &[&str]) -> Running {
         Running::start(&mut self.command(&[&["run", "--json"], args].concat()))
+    }
+
+    /// The other processes that have mapped a plugin of this site's: its workers, and any trial.
+    pub fn workers(&self) -> Vec<u32> {
+        let (staging, all) = (self.path("tmp"), fs::read_dir("/proc").unwrap().flatten());
+        let pids = all.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+        let has_plugin = |pid: &u32| {
+            let maps = fs::read_to_string(format!("/proc/{pid}/maps"));
+            maps.is_ok_and(|maps| maps.contains(staging.to_str().unwrap()))
+        };
+        pids.filter(|pid| *pid != std::process::id()).filter(has_plugin).collect()
     }
 
     /// Asserts that no fixture has seen the host break one of the ABI's rules so far.

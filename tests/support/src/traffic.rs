@@ -13,6 +13,12 @@ pub fn stream_on(host: &Host, id: &str) -> Stream {
     host.accelerators().by_id(id).unwrap().create_context().unwrap().create_stream().unwrap()
 }
 
+/// The backend's answer to a call on `stream`. An isolated backend's comes at the next wait, if it
+/// has taken such a call before.
+pub fn answered(stream: &Stream, queued: Result<()>) -> Result<()> {
+    if crate::is_isolated_run() { queued.and_then(|()| stream.synchronize()) } else { queued }
+}
+
 const LEN: usize = 400;
 /// Additions for each element in the slow kernel, which so takes a fraction of a millisecond.
 const TURNS: u32 = 2000;

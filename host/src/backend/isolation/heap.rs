@@ -95,7 +95,8 @@ pub(super) struct Need {
 impl Need {
     pub(super) fn of(size: usize, has_own_pages: bool) -> Self {
         let align = if has_own_pages { page_size() } else { GRANULE };
-        Self { len: size.next_multiple_of(align), align }
+        let start = if has_own_pages && size >= HUGE_PAGE { HUGE_PAGE } else { align };
+        Self { len: size.next_multiple_of(align), align: start }
     }
 }
 
@@ -108,6 +109,12 @@ pub(super) struct BlockRange {
 impl BlockRange {
     pub(super) fn offset(&self) -> usize {
         self.bytes.start
+    }
+
+    /// The offsets of the huge pages that would lie wholly inside it.
+    pub(super) fn huge_pages(&self) -> impl Iterator<Item = usize> + use<> {
+        let Range { start, end } = self.bytes;
+        (start.div_ceil(HUGE_PAGE)..end / HUGE_PAGE).map(move |page| page * HUGE_PAGE - start)
     }
 
     pub(super) fn has_own_pages(&self) -> bool {

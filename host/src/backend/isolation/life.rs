@@ -33,6 +33,8 @@ use crate::time_limit::Cancel;
 
 /// How often a call looks whether it has been cancelled.
 const CANCEL_POLL: Duration = Duration::from_millis(10);
+/// A step that can be cancelled is asked to give up at its limit, and has this long to do so.
+const TIME_TO_GIVE_UP: Duration = Duration::from_secs(1);
 /// A worker that has been killed and has not ended after this long is stuck in a driver.
 const LONGEST_DYING: Duration = Duration::from_secs(30);
 /// Timed events are forgotten this many at a time.
@@ -238,6 +240,7 @@ impl Life {
 
         let (since, limit, mut flag) =
             (Instant::now(), how.limit.unwrap_or(Duration::MAX), how.flag);
+        let limit = if flag.is_some() { limit.saturating_add(TIME_TO_GIVE_UP) } else { limit };
         loop {
             let left = limit.saturating_sub(since.elapsed());
             match replies.recv_timeout(if flag.is_some() { left.min(CANCEL_POLL) } else { left }) {

@@ -24,6 +24,7 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::death::Manner;
 use super::heap::Heap;
+use super::huge_pages::HugePages;
 use super::launch::Launcher;
 use super::ledger::Ledger;
 use super::life::{Call, Life};
@@ -47,6 +48,7 @@ pub(crate) struct Proxy {
     state: Mutex<State>,
     changed: Condvar,
     heap: Heap,
+    huge_pages: Arc<HugePages>,
     /// Hashes of the commands that the backend is known to take, each in the place that it names.
     known_shapes: Box<[AtomicU64]>,
     /// Whether the ledger has any lost bytes. It spares a command the lock.
@@ -117,7 +119,8 @@ impl State {
     }
 }
 
-/// The right to call a worker. A pause, and the end, wait until none is left.
+/// The right to call a worker. A pause, and the end, wait until none is left. Dropping it locks
+/// the state.
 struct Using<'a> {
     proxy: &'a Proxy,
     life: Arc<Life>,

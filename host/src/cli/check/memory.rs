@@ -2,10 +2,10 @@
 
 use hotbay::MemoryKind;
 use hotbay::plugin_api::abi;
-use hotbay_cases::noise;
+use hotbay_cases::{FENCE, noise};
 
 use super::report::{Checked, Reporter, during, ensure, skip};
-use super::rig::{ALIGNED, Rig, each_device, same_bytes};
+use super::rig::{ALIGNED, Buffer, Rig, each_device, same_bytes};
 use super::session::{Plugin, call, fetch};
 
 /// Round the sizes at which a backend is likely to change its method.
@@ -25,6 +25,7 @@ pub fn run(plugin: &Plugin, report: &Reporter) -> Checked {
         check("distinct", distinct);
         check("pinned", |rig, size| seen_from_host(rig, size, MemoryKind::Pinned));
         check("unified", |rig, size| seen_from_host(rig, size, MemoryKind::Unified));
+        check("import", import);
         bench.check("trim", trim);
     })
 }
@@ -93,6 +94,53 @@ fn trim(rig: &Rig) -> Checked {
     rig.fill(live.at(0), &[7], SIZE)?;
     call!(rig.session, table, trim, rig.device.handle).ok_or(abi::STATUS_UNSUPPORTED)?;
     during("after a trim", distinct(rig, SIZE).and_then(|()| live.expect(&vec![7; SIZE])))
+}
+
+/// The largest page on any system, in bytes.
+const PAGE: usize = 64 << 10;
+
+/// A buffer over the host's memory has its bytes, shows work in them, and leaves them when it is freed.
+fn import(rig: &Rig, size: usize) -> Checked {
+    let Some(table) = rig.session.tables().import else { return skip("it imports no memory") };
+    let mut found = skip("it imports none of the host's memory");
+    for kind in [MemoryKind::Device, MemoryKind::Pinned, MemoryKind::Unified] {
+        let (ours, theirs) = (noise(size, 6), noise(size, 7));
+        let mut pages = vec![FENCE; size.next_multiple_of(PAGE) + 2 * PAGE];
+        let start = pages.as_ptr().align_offset(PAGE);
+        pages[start..][..size].copy_from_slice(&ours);
+        let (address, space) =
+            (pages[start..].as_mut_ptr().expose_provenance() as u64, abi::SPACE_HOST);
+        let range =
+            abi::ForeignRange { address, size: size as u64, space, kind: kind.code(), flags: 0 };
+        let mut handle = 0;
+        if !rig.device.facts.has_memory(kind)
+            || !call!(
+                rig.session,
+                table,
+                import,
+                rig.device.handle,
+                &raw const range,
+                &raw mut handle
+            )
+            .ok_or(abi::STATUS_UNSUPPORTED)?
+        {
+            continue;
+        }
+        let buffer = Buffer { rig, handle };
+        during(format_args!("imported as {kind} memory"), buffer.expect(&ours))?;
+        rig.copy(rig.input(&theirs, 1)?.at(0), buffer.at(0), size)?;
+        drop(buffer);
+        // A pool that had kept the memory would hand it out here.
+        distinct(rig, size)?;
+        let mut expected = vec![FENCE; pages.len()];
+        expected[start..][..size].copy_from_slice(&theirs);
+        during(
+            format_args!("the host's memory, after {kind} memory was freed"),
+            same_bytes(&pages, &expected),
+        )?;
+        found = Ok(());
+    }
+    found
 }
 
 fn seen_from_host(rig: &Rig, size: usize, kind: MemoryKind) -> Checked {

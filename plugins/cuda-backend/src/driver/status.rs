@@ -109,7 +109,10 @@ impl From<Failure> for Error {
                  started CUDA ({said})"
             ))
             .with_code("forked")
-            .with_help("spawn this process instead of forking it, or fork before any use of CUDA"),
+            .with_help(
+                "spawn this process instead of forking it, fork before any use of CUDA, or set \
+                 `isolation` to \"process\"",
+            ),
             4 => Error::unavailable(format!("the process is exiting ({said})")),
             34 => Error::unavailable(format!("the driver is only the toolkit's stub ({said})"))
                 .with_code("stub-driver")

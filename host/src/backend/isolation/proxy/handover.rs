@@ -129,7 +129,7 @@ impl Proxy {
             self.changed.notify_all();
         }
         let starting = state.starting.clone().filter(|_| !owned);
-        let worker = self.present(&mut state).filter(|_| !owned || was_retired);
+        let worker = if !owned || was_retired { self.present(&mut state) } else { None };
         drop(state);
         if let Some(starting) = starting {
             starting.end(Cause::Dismissed);

@@ -61,6 +61,7 @@ impl Proxy {
             state: Mutex::new(state),
             changed: Condvar::new(),
             heap: Heap::default(),
+            huge_pages: Arc::default(),
             known_shapes: std::iter::repeat_with(AtomicU64::default).take(KNOWN_SHAPES).collect(),
             has_lost: AtomicBool::new(false),
         });
@@ -154,6 +155,7 @@ impl Proxy {
 
     /// Kills the worker, whatever it is doing.
     pub(crate) fn abandon(&self) -> Ending {
+        self.huge_pages.close();
         let mut state = self.state.lock();
         state.role = Role::Closed;
         let (lives, _file) = ([state.life.take(), state.starting.clone()], state.file.take());

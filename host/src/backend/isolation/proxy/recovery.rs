@@ -210,6 +210,7 @@ impl Proxy {
 
     /// Tries until a new worker serves, and returns false if the proxy is closed first.
     fn replace_worker(self: &Arc<Self>, deaths: &mut u32) -> bool {
+        let before = *deaths;
         loop {
             let (since, mut state) = (Instant::now(), self.state.lock());
             while !state.wants_worker() || !std::mem::take(&mut state.is_hurried) {
@@ -231,8 +232,8 @@ impl Proxy {
             }
             *deaths += 1;
             let mut state = self.state.lock();
-            // Calls wait out a kill, since the next try will probably succeed.
-            if manner != Some(Manner::Killed) {
+            // Calls wait out a death, for as long as the next try is likely to succeed.
+            if manner.is_none() || *deaths - before >= PROMPT_RESTARTS {
                 state.failure = Some(error.clone().about("no new worker could be started"));
                 self.changed.notify_all();
             }
