@@ -9,7 +9,7 @@ use std::mem::ManuallyDrop;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use hotbay_test_support::{Ran, built_library, hotbay_path};
+use hotbay_test_support::{Ran, built_library, hotbay_path, is_isolated_run};
 use libloading::Library;
 use serde_json::{Value, json};
 
@@ -189,6 +189,7 @@ impl Rig {
             "retry_seconds": 0.05,
             "timeout_seconds": 120,
             "health_seconds": 1000,
+            "isolation": is_isolated_run().then_some("process"),
             "plugins": {
                 "cpu": {"config": {"cache_dir": "cache"}},
                 "cuda": {"config": merged(plugin, &cuda)},
