@@ -1,7 +1,7 @@
 //! Swaps of isolated backends: between two workers, in place of a restart, and in or out of isolation.
 
 use hotbay::{Code, MemoryKind};
-use hotbay_test_support::{Fixture, Site, Traffic, signal};
+use hotbay_test_support::{Brake, Fixture, Site, Traffic, signal};
 use serde_json::json;
 
 use crate::unloading::mapped_here;
@@ -19,6 +19,25 @@ fn a_swap_between_workers_copies_nothing_and_the_old_worker_can_write_no_more() 
     rig.assert_intact(&stock);
     assert_ne!(rig.status().worker_pid, first);
     assert_eq!(rig.site.workers(), [rig.status().worker_pid.unwrap()]);
+}
+
+#[test]
+fn a_build_that_is_refused_late_or_stopped_first_can_write_to_no_buffer_as_it_ends() {
+    let vandal = |answer| Fixture::new(answer).fault("drop", "garbage-in-buffers");
+    let (rig, _) = Rig::isolated(json!({}), |_| vandal(1));
+    let (stock, frozen) = (rig.stock(), rig.stream.upload(&[4_u8; 10]).unwrap().freeze().unwrap());
+    // This swap has mapped the buffers by the time that it finds a stream that does not drain.
+    rig.site.configure(quiet(json!({ "drain_seconds": 0.05 })));
+    let brake = Brake::on(&rig.new_stream());
+    rig.deploy(&vandal(2));
+    assert_eq!(*rig.host.reload("fix").unwrap_err().code(), Code::TIMEOUT);
+    drop(brake);
+
+    rig.site.configure(quiet(json!({})));
+    rig.deploy(&Fixture::new(3).manifest("swap", json!("restart")));
+    rig.host.reload("fix").unwrap();
+    rig.assert_intact(&stock);
+    assert_eq!(rig.stream.download(&frozen).unwrap(), [4; 10]);
 }
 
 #[test]

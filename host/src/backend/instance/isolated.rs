@@ -66,6 +66,12 @@ impl Instance {
         if_isolated!(self, proxy => proxy.lost(buffer), else None)
     }
 
+    /// Takes away the right to write from a generation that was refused. It may have mapped the
+    /// serving generation's buffers, and has yet to be stopped.
+    pub(crate) fn withdraw(&self) {
+        if_isolated!(self, proxy => proxy.commit(&[], false), else ())
+    }
+
     /// Stops the backend and ends its worker, so that another build can have the device. No work may
     /// be queued. Calls wait until [`resume`](Self::resume), or fail once a swap has been committed.
     pub(crate) fn pause(&self) -> Result<()> {

@@ -13,6 +13,8 @@ pub(super) enum Cause {
     Hung(String),
     Garbage(String),
     DeviceLost(Error),
+    /// It failed in the middle of giving a buffer other memory.
+    DroppedBuffer(Error),
 }
 
 impl Cause {
@@ -48,15 +50,21 @@ impl Death {
             Some(Cause::Garbage(what)) => {
                 (Manner::Failed, format!("wrote garbage ({what}), and was killed"))
             }
+            Some(Cause::DroppedBuffer(error)) => {
+                (Manner::Failed, format!("could not move a buffer ({error}), and was killed"))
+            }
             Some(Cause::DeviceLost(error)) => {
                 (Manner::Failed, format!("lost its device ({error}), and was killed"))
             }
         };
         // A busy machine or a long kernel looks like a hang, so a hang proves nothing.
         let is_hang = matches!(cause, Some(Cause::Hung(_)));
-        let is_fault = manner == Manner::Failed && !is_hang && !is_provoked;
+        let is_short =
+            matches!(cause, Some(Cause::DroppedBuffer(it)) if it.kind() != ErrorKind::Fault);
+        let is_fault = manner == Manner::Failed && !(is_hang || is_short || is_provoked);
         let advice = match manner {
             Manner::Dismissed => "",
+            _ if is_short => "",
             Manner::Killed => ". If nobody killed it, the system may be short of memory",
             _ if is_hang => {
                 ". If it was only slow, allow more time (`work_timeout_seconds`, `timeout_seconds`)"

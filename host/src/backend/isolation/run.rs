@@ -241,15 +241,18 @@ impl Run {
         let (stretch, lane) = (&self.stretch, &self.stretch.track.lane);
         let answered = || lane.progress.0.answered.load(SeqCst);
         stretch.wait_until(Duration::MAX, || answered() >= self.number);
-        let refusal =
-            (lane.progress.0.refused.load(Acquire) == self.number).then(|| lane.refusal.read());
-        match refusal {
-            _ if stretch.life.is_dead() => return None,
-            None if answered() == self.number => return Some(Ok(())),
-            Some(Some(error)) if answered() == self.number => return Some(Err(checked(error))),
-            _ => drop(stretch.garbage("an answer that cannot be")),
+        // The death is looked at first, so that a dead worker's last word is not missed.
+        let (is_dead, answered) = (stretch.life.is_dead(), answered());
+        let is_refused = lane.progress.0.refused.load(Acquire) == self.number;
+        match is_refused.then(|| lane.refusal.read()) {
+            Some(Some(error)) if answered <= self.number => Some(Err(checked(error))),
+            None if answered == self.number => Some(Ok(())),
+            None if is_dead && answered < self.number => None,
+            _ => {
+                stretch.garbage("an answer that cannot be");
+                None
+            }
         }
-        None
     }
 
     pub(super) fn record(&mut self, is_timed: bool) -> Event {

@@ -140,6 +140,9 @@ impl Keeper {
         let listing = started?;
         let swapped;
         (swapped, *pause) = self.bay.swap(next.instance(), listing, held, limit, &drain);
+        if swapped.is_err() {
+            next.instance().withdraw();
+        }
         swapped.map_err(|error| error.about(subject))
     }
 

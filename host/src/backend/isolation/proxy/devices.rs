@@ -35,6 +35,11 @@ impl KnownDevice {
         self.ways.iter().find(|(known, _)| *known == kind).map(|(_, way)| *way)
     }
 
+    /// Whether a new buffer has to wait for the work of every stream.
+    pub(super) fn adopts(&self) -> bool {
+        self.ways.iter().any(|(_, way)| matches!(way, Some(Way::Adopt { .. })))
+    }
+
     /// Whether the host can lend out its own addresses as the device's.
     pub(super) fn is_leasable(&self) -> bool {
         !self.is_gpu && self.way(MemoryKind::Device).flatten().is_some_and(Way::is_native)
@@ -168,7 +173,7 @@ impl Proxy {
         let worker = self.present(&mut self.state.lock()).ok_or_else(|| {
             Error::new(Code::UNSUPPORTED, "there are no figures between two workers", "ask again")
         })?;
-        worker.unmap_unused(worker.step)?;
+        worker.unmap_unused(worker.work)?;
         let all: BTreeMap<String, Value> = worker.call(Request::Metrics, worker.step)?;
         let (mut all, spare) =
             (bounded_metrics(all), self.state.lock().ledger.spare_bytes(None) as f64);

@@ -175,7 +175,10 @@ impl Proxy {
         }
         let Some(worker) = worker else { return Ok(()) };
         worker.unless_dead(worker.save()).inspect_err(|_| self.serve())?;
-        if let Err(error) = worker.call::<()>(Request::Destroy, worker.step) {
+        let protected = worker.call::<()>(Request::Protect { is_writable: false }, worker.step);
+        if let Err(error) =
+            protected.and_then(|()| worker.call::<()>(Request::Destroy, worker.step))
+        {
             tracing::warn!("a backend did not stop cleanly: {error}");
         }
         let death = worker.end(Cause::Dismissed);

@@ -9,6 +9,7 @@ use crate::backend::handles::{BufferHandle, DeviceHandle};
 use crate::backend::isolation::death::Cause;
 use crate::backend::isolation::heap::{Block, BlockRange, Need};
 use crate::backend::isolation::ledger::{Home, Record};
+use crate::backend::isolation::life::Call;
 use crate::backend::isolation::pages::no_memory;
 use crate::backend::isolation::wire::message::{BufferShape, Placement, Request, Way};
 use crate::error::{Code, Error, Result};
@@ -75,7 +76,12 @@ impl Using<'_> {
                     is_frozen,
                 });
             }
-            self.call::<()>(Request::Place(placements), self.work)?;
+            // Adopting waits for all queued work, whose progress the minder watches.
+            let adopts = placements.iter().any(|it| matches!(it.way, Way::Adopt { .. }));
+            self.call::<()>(
+                Request::Place(placements),
+                if adopts { Call::default() } else { self.work },
+            )?;
         }
         Ok(())
     }
@@ -151,10 +157,12 @@ impl Using<'_> {
 
     /// Gives a buffer that no queued work uses another record.
     pub(super) fn replace(&self, number: u64, record: Record) -> Result<()> {
+        if let Some(loan) = record.loan() {
+            self.map(&loan.range.block, self.device(record.shape.device)?, self.work)?;
+        }
         let buffer = [(number, record)];
         // A worker that has failed half way no longer has the buffer that the ledger says it has.
-        let half_way =
-            |error| self.end(Cause::garbage(format_args!("it dropped a buffer: {error}")));
+        let half_way = |error| self.end(Cause::DroppedBuffer(error));
         self.place(&buffer, true).map_err(half_way)?;
         let [(_, record)] = buffer;
         let earlier = self.record()?.ledger.set(number, Some(record));

@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 use hotbay_plugin_api::abi;
 use parking_lot::MutexGuard;
 
+use super::devices::KnownDevice;
 use super::{Proxy, Role, Stage, State, Using};
 use crate::backend::isolation::death::{Cause, Manner};
 use crate::backend::isolation::life::{Call, Life};
@@ -63,12 +64,19 @@ struct Watchdog {
 }
 
 impl Watchdog {
-    fn look(&mut self, life: &Life, limit: Duration) {
+    /// Where streams `wait_together`, one may be held up by any other, so any progress counts for all.
+    fn look(&mut self, life: &Life, limit: Duration, wait_together: bool) {
         let (now, before) = (Instant::now(), std::mem::take(&mut self.busy));
         for (&number, track) in life.tracks.lock().iter() {
             if let Some(done) = track.busy_at() {
                 let same = before.get(&number).filter(|(earlier, _)| *earlier == done);
                 self.busy.insert(number, same.copied().unwrap_or((done, now)));
+            }
+        }
+        let has_moved = |(number, was): (&u64, &(u64, Instant))| self.busy.get(number) != Some(was);
+        if wait_together && before.iter().any(has_moved) {
+            for (_, since) in self.busy.values_mut() {
+                *since = now;
             }
         }
         if self.busy.values().any(|(_, since)| now - *since >= limit) {
@@ -158,11 +166,11 @@ impl Proxy {
             if let Some(life) = state.life.take_if(|life| life.is_dead()) {
                 return Some((state, life));
             }
-            if !state.orphans.is_empty() {
+            if state.can_release_orphans() {
                 let _ = self.release_orphans(state);
                 state = self.state.lock();
             } else if let (Some(limit), Some(life)) = (state.limits.work, &state.life) {
-                watchdog.look(life, limit);
+                watchdog.look(life, limit, state.devices.iter().any(KnownDevice::adopts));
                 self.changed.wait_for(&mut state, limit / 4);
             } else {
                 self.changed.wait(&mut state);

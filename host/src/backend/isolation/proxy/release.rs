@@ -19,13 +19,14 @@ pub(super) struct Orphans {
     kernels: Vec<u64>,
 }
 
-impl Orphans {
-    pub(super) fn is_empty(&self) -> bool {
-        self.buffers.is_empty() && self.kernels.is_empty()
-    }
-}
-
 impl State {
+    /// A worker that is starting or paused may have them, and cannot be told yet.
+    pub(super) fn can_release_orphans(&self) -> bool {
+        let is_out_of_reach =
+            self.starting.is_some() || (self.role == Role::Paused && self.living().is_some());
+        !(is_out_of_reach || (self.orphans.buffers.is_empty() && self.orphans.kernels.is_empty()))
+    }
+
     pub(super) fn orphan(&mut self, buffers: impl IntoIterator<Item = u64>) {
         let taken = buffers.into_iter().map(|number| (number, self.ledger.set(number, None)));
         self.orphans.buffers.extend(taken);
@@ -40,10 +41,10 @@ impl Using<'_> {
 }
 
 impl Proxy {
-    /// Has the worker let go of the orphans. A worker that is starting is told once it serves.
+    /// Has the worker let go of the orphans. What cannot be released now, the minder releases.
     pub(super) fn release_orphans(&self, mut state: MutexGuard<State>) -> Result<()> {
         self.has_lost.store(!state.ledger.lost.is_empty(), Release);
-        if state.starting.is_some() || state.orphans.is_empty() {
+        if !state.can_release_orphans() {
             return Ok(());
         }
         let Orphans { buffers, kernels } = std::mem::take(&mut state.orphans);

@@ -107,7 +107,7 @@ impl Proxy {
             }
         }
         if has_lost {
-            self.note_writes(&command);
+            self.note_writes(&command, stream.run.life());
         }
         Ok(())
     }

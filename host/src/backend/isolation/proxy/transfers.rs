@@ -7,6 +7,7 @@ use super::{Proxy, Role, State, Using};
 use crate::backend::command::{Access, Command, Repeat, Touch};
 use crate::backend::handles::{BufferHandle, Place, StreamHandle};
 use crate::backend::isolation::ledger::Home;
+use crate::backend::isolation::life::Life;
 use crate::backend::isolation::wire::message::{LONGEST_REPORT, Request, Way};
 use crate::error::{Code, Error, Result};
 
@@ -159,8 +160,16 @@ impl Proxy {
 
     /// The bytes that a queued command writes are lost no more. If it fails, the bay marks them.
     #[cold]
-    pub(super) fn note_writes<B: Copy + Into<Place>, K>(&self, command: &Command<'_, B, K>) {
+    pub(super) fn note_writes<B: Copy + Into<Place>, K>(
+        &self,
+        command: &Command<'_, B, K>,
+        life: &Life,
+    ) {
         let mut state = self.state.lock();
+        // What a dead worker wrote may have been found lost already.
+        if life.is_dead() {
+            return;
+        }
         command.for_each_touch(|touch| {
             if touch.access == Access::Write {
                 state.note_written(&placed(touch));

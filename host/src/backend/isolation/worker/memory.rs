@@ -8,10 +8,11 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::{Mutex, RwLock};
+use rangemap::RangeSet;
 use rustix::mm::{Advice, MprotectFlags, madvise, mprotect};
 
 use crate::backend::handles::{BufferHandle, DeviceHandle};
-use crate::backend::isolation::pages::{Mapping, no_memory};
+use crate::backend::isolation::pages::{Mapping, no_memory, page_size};
 use crate::backend::local::Local;
 use crate::error::Result;
 
@@ -23,6 +24,8 @@ pub(super) struct Memory {
     /// Adopted buffers that the host has freed while work was queued.
     pub(super) unreleased: Mutex<Vec<BufferHandle>>,
     is_read_only: AtomicBool,
+    /// The addresses of frozen buffers that were freed here. Another generation may still have them.
+    left_frozen: Mutex<RangeSet<u64>>,
 }
 
 struct Block {
@@ -50,6 +53,11 @@ fn pointer(address: u64) -> *mut std::ffi::c_void {
     std::ptr::with_exposed_provenance_mut(address as usize)
 }
 
+fn pages_of(address: u64, size: usize) -> Range<u64> {
+    let page = page_size() as u64;
+    address / page * page..(address + size as u64).next_multiple_of(page)
+}
+
 /// `address` must start a page in a block of host memory.
 fn protect(address: u64, size: usize, is_writable: bool) -> Result<()> {
     let write = if is_writable { MprotectFlags::WRITE } else { MprotectFlags::empty() };
@@ -70,19 +78,24 @@ impl Memory {
         buffers[number as usize] = Some(buffer);
     }
 
-    /// Forgets a buffer, whose pages another may then write to.
+    /// Forgets a buffer. If it was frozen, its pages stay read-only until another is placed in them.
     pub(super) fn remove(&self, number: u64) -> Option<Buffer> {
         let buffer = self.buffers.write().get_mut(number as usize)?.take()?;
-        if let Some(address) = buffer.frozen.filter(|_| !self.is_read_only.load(Relaxed)) {
-            protect(address, buffer.size, true).expect("a freed buffer's pages become writable");
+        if let Some(address) = buffer.frozen {
+            self.left_frozen.lock().insert(pages_of(address, buffer.size));
         }
         Some(buffer)
     }
 
-    pub(super) fn freeze(&self, number: u64, address: u64) -> Result<()> {
-        let mut buffers = self.buffers.write();
-        let buffer = buffers[number as usize].as_mut().expect("it has just been added");
-        protect(address, buffer.size, false).map(|()| buffer.frozen = Some(address))
+    /// Gives the pages of a new buffer in the host's memory the access that it needs.
+    pub(super) fn prepare(&self, address: u64, size: usize, is_frozen: bool) -> Result<()> {
+        let (pages, mut left) = (pages_of(address, size), self.left_frozen.lock());
+        if is_frozen || (left.overlaps(&pages) && !self.is_read_only.load(Relaxed)) {
+            protect(pages.start, (pages.end - pages.start) as usize, !is_frozen)?;
+            // A frozen buffer that is never made must not leave its pages read-only for good.
+            if is_frozen { left.insert(pages) } else { left.remove(pages) }
+        }
+        Ok(())
     }
 
     pub(super) fn address_of(&self, block: u64) -> u64 {

@@ -85,6 +85,12 @@ impl Worker {
                 kind: kind.code(),
                 flags: if is_existing { abi::IMPORT_EXISTING } else { 0 },
             };
+            // A driver may need to write to pages in order to pin them.
+            let (frozen, is_pinned) =
+                ((is_frozen && is_in_host).then_some(range.address), kind == MemoryKind::Pinned);
+            if is_in_host {
+                self.memory.prepare(range.address, size, is_frozen && !is_pinned)?;
+            }
             let (handle, is_adopted) = match way {
                 Way::Adopt { is_from_malloc, .. } => {
                     let handle =
@@ -96,9 +102,9 @@ impl Worker {
                 }
                 _ => (self.local.import(device, &range)?, false),
             };
-            self.memory.add(buffer, Buffer { handle, device, size, is_adopted, frozen: None });
-            if is_frozen && is_in_host {
-                self.memory.freeze(buffer, range.address)?;
+            self.memory.add(buffer, Buffer { handle, device, size, is_adopted, frozen });
+            if frozen.is_some() && is_pinned {
+                self.memory.prepare(range.address, size, true)?;
             }
         }
         Ok(())
