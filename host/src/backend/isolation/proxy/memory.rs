@@ -125,7 +125,7 @@ impl Using<'_> {
         };
         self.learn_pool_limit(shape.device)?;
         let range = Arc::new(self.find_room(shape, way, false)?);
-        self.proxy.huge_pages.want(&range);
+        self.proxy.huge_pages.want(&range, !zeroed);
         let record =
             Record { shape, home: Home::Block { range: range.clone(), way, is_frozen: false } };
         // `range` is let go inside, so that a failure leaves no block mapped for its sake.
