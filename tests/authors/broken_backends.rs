@@ -27,6 +27,16 @@ fn caught(name: &str, words: &str, patches: &[Patch]) {
 const FILL: &str = "    uint8_t *bytes = at(to);";
 
 #[test]
+fn an_import_that_wipes_the_hosts_memory_is_caught() {
+    let site = Site::new();
+    let plugin = site.path("libfix.so");
+    fs::write(&plugin, Fixture::new(1).bytes()).unwrap();
+    Findings::of(&site, &plugin, &["--only", "memory"]).pass(&["memory/import"]);
+    fs::write(&plugin, Fixture::new(1).fault("wipe-import", "fault").bytes()).unwrap();
+    assert_caught(&site, &plugin, "memory/import", "imported as device memory");
+}
+
+#[test]
 fn a_crash_is_a_finding_and_later_groups_still_run() {
     let site = Site::new();
     let crash =

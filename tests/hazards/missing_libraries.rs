@@ -79,3 +79,15 @@ fn one_upgraded_under_its_soname_needs_a_restart() {
     host.reload("plain").unwrap();
     assert_eq!(answer_of(&stream_on(&host, "plain:0")).unwrap(), 41);
 }
+
+#[test]
+fn isolated_it_needs_only_a_reload() {
+    let site = Site::isolated();
+    site.install("libx.so", &linked_to(&site, "plugins", 8, "$ORIGIN").bytes());
+    let (host, _) = site.host();
+    let stream = stream_on(&host, "plain:0");
+    assert_eq!(answer_of(&stream), Ok(41));
+    site.install("libacme.so.8", &acme("libacme.so.8", 42));
+    host.reload("plain").unwrap();
+    assert_eq!(answer_of(&stream), Ok(42));
+}

@@ -48,6 +48,17 @@ fn with_no_file_and_no_compiler_the_built_in_backend_serves() {
     assert_error(&ran.exits(1).json(), "no-compiler", "install gcc or clang");
 }
 
+#[test]
+#[ignore = "needs Wine and the Windows build"]
+fn isolation_is_a_clear_error() {
+    let site = Site::new();
+    let by_flag = hotbay(&site, &["devices", "--json", "--isolate"]);
+    site.configure(json!({ "plugins": { "cpu": { "isolation": "process" } } }));
+    for ran in [by_flag, hotbay(&site, &["devices", "--json"])] {
+        assert_error(&ran.exits(2).json(), "bad-config", "isolation needs Linux");
+    }
+}
+
 /// A `gcc.exe` that leaves its arguments for the test, which has the cross-compiler.
 const RELAY: &str = r#"
 #include <stdio.h>
