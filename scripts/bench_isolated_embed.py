@@ -14,21 +14,28 @@ import tempfile
 import time
 from pathlib import Path
 
-ROUNDS = 9
-LINES = "".join(f"Line {number}{' of many' * (2 + number % 14)}\n" for number in range(256))
+ROUNDS = 61
+LINES = [f"Line {number}{' of many' * (2 + number % 14)}\n" for number in range(96)]
 
 
-def seconds(example: str, folder: Path, isolation: str) -> float:
-    """The time of one whole run, from starting the host to the last embedding."""
+def start(example: str, folder: Path, isolation: str) -> subprocess.Popen[str]:
     config = folder / f"{isolation}.json"
     config.write_text(json.dumps({"isolation": isolation}))
     command = [example, "--json", "--device", "cpu:0", "--plugins", str(folder / "plugins")]
     environment = os.environ | {"HOTBAY_CONFIG": str(config)}
-    start = time.monotonic()
-    subprocess.run(
-        command, input=LINES, text=True, env=environment, capture_output=True, check=True
-    )
-    return time.monotonic() - start
+    pipe = subprocess.PIPE
+    return subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=environment)
+
+
+def seconds(example: subprocess.Popen[str]) -> float:
+    """How long a running example takes over the lines."""
+    assert example.stdin and example.stdout
+    since = time.monotonic()
+    example.stdin.write("".join(LINES))
+    example.stdin.flush()
+    if not all(example.stdout.readline() for _ in LINES):
+        sys.exit("the example ended early")
+    return time.monotonic() - since
 
 
 def main() -> None:
@@ -39,14 +46,11 @@ def main() -> None:
         folder = Path(name)
         (folder / "plugins").mkdir(mode=0o755)
         shutil.copy(plugin, folder / "plugins")
-        # The first run fills the caches.
-        seconds(example, folder, "none")
-        speeds = [
-            seconds(example, folder, "none") / seconds(example, folder, "process")
-            for _ in range(ROUNDS)
-        ]
-    low, median, high = min(speeds), statistics.median(speeds), max(speeds)
-    print(f"isolated, it runs at {median:.2f} of the speed ({low:.2f} to {high:.2f})")
+        with start(example, folder, "none") as plain, start(example, folder, "process") as isolated:
+            # The first round includes loading the model.
+            speeds = [seconds(plain) / seconds(isolated) for _ in range(1 + ROUNDS)][1:]
+    low, median, high = statistics.quantiles(speeds)
+    print(f"isolated, it runs at {median:.2f} of the speed (quartiles {low:.2f} and {high:.2f})")
 
 
 if __name__ == "__main__":
