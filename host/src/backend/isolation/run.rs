@@ -69,14 +69,15 @@ impl Stretch {
     fn wait(&self, number: u64, timeout: Duration) -> Option<Result<()>> {
         self.outcome(number).or_else(|| {
             let done = &self.track.lane.progress.0.done;
-            self.wait_until(timeout, || done.load(SeqCst) >= number);
+            self.wait_until(timeout, number, || done.load(SeqCst) >= number);
             self.outcome(number)
         })
     }
 
-    /// Returns when the lane `is_ready`, the worker has died, or the time is up.
+    /// Returns when the lane `is_ready`, the worker has died, or the time is up. `wanted` is the entry
+    /// whose end makes it ready, or 0 for anything else.
     #[inline]
-    fn wait_until(&self, timeout: Duration, is_ready: impl Fn() -> bool) {
+    fn wait_until(&self, timeout: Duration, wanted: u64, is_ready: impl Fn() -> bool) {
         let is_over = || is_ready() || self.life.is_dead();
         if !timeout.is_zero() && linger(LINGER.min(timeout), is_over) {
             return;
@@ -92,7 +93,7 @@ impl Stretch {
             if left.is_zero() {
                 return;
             }
-            self.track.lane.sleep(left.min(LONGEST_SLEEP), is_over);
+            self.track.lane.sleep(left.min(LONGEST_SLEEP), wanted, is_over);
         }
     }
 
@@ -210,7 +211,7 @@ impl Run {
         let (stretch, known) = (&self.stretch, self.taken);
         let taken = || stretch.track.lane.taken.0.load(Acquire);
         loop {
-            stretch.wait_until(Duration::MAX, || !(known..position).contains(&taken()));
+            stretch.wait_until(Duration::MAX, 0, || !(known..position).contains(&taken()));
             if stretch.life.is_dead() {
                 return false;
             }
@@ -240,7 +241,7 @@ impl Run {
     pub(super) fn answer(&self) -> Option<Result<()>> {
         let (stretch, lane) = (&self.stretch, &self.stretch.track.lane);
         let answered = || lane.progress.0.answered.load(SeqCst);
-        stretch.wait_until(Duration::MAX, || answered() >= self.number);
+        stretch.wait_until(Duration::MAX, 0, || answered() >= self.number);
         // The death is looked at first, so that a dead worker's last word is not missed.
         let (is_dead, answered) = (stretch.life.is_dead(), answered());
         let is_refused = lane.progress.0.refused.load(Acquire) == self.number;

@@ -42,6 +42,9 @@ pub(crate) struct Shared {
     pub(crate) attendance: Apart<AtomicU32>,
     /// The number of the host's threads that sleep on `signal`.
     sleepers: Apart<AtomicU32>,
+    /// The lowest entry whose end any of them waits for, or 0 if one waits for something else. It
+    /// only saves needless wake-ups, so a wrong value costs no more than one sleep.
+    wanted: Apart<AtomicU64>,
     /// The position up to which the worker has read the ring, in words since the start.
     pub(crate) taken: Apart<AtomicU64>,
     pub(crate) progress: Apart<Progress>,
@@ -170,16 +173,27 @@ impl Shared {
     #[inline]
     pub(crate) fn wake(&self) {
         if self.sleepers.0.load(SeqCst) != 0 {
+            // Each of them says again what it waits for.
+            self.wanted.0.store(NEVER, SeqCst);
             self.progress.0.signal.fetch_add(1, SeqCst);
             let _ = futex::wake(&self.progress.0.signal, futex::Flags::empty(), i32::MAX as u32);
         }
     }
 
+    /// [`wake`](Self::wake)s them, unless all wait for the end of entries beyond `done`.
+    pub(crate) fn wake_unless_waiting_for_more(&self, done: u64) {
+        if self.wanted.0.load(SeqCst) <= done {
+            self.wake();
+        }
+    }
+
     /// Sleeps until the worker's next [`wake`](Self::wake) or for `timeout`, unless `is_ready`.
-    pub(crate) fn sleep(&self, timeout: Duration, is_ready: impl FnOnce() -> bool) {
+    /// `wanted` is the entry whose end would make it ready, or 0.
+    pub(crate) fn sleep(&self, timeout: Duration, wanted: u64, is_ready: impl FnOnce() -> bool) {
         let signal = &self.progress.0.signal;
         self.sleepers.0.fetch_add(1, SeqCst);
         let before = signal.load(SeqCst);
+        self.wanted.0.fetch_min(wanted, SeqCst);
         if !is_ready() {
             let _ = futex::wait(
                 signal,

@@ -18,9 +18,9 @@ use crate::error::Error;
 
 /// How long an attendant stays with an idle stream. Calling it back takes about a tenth of this.
 const LINGER: Duration = Duration::from_micros(300);
-/// While it waits for the backend, it looks for new entries at intervals that grow from the first of
+/// While it waits for the backend, it looks for new entries and events at intervals that grow from the first of
 /// these to the second.
-const SLICES: (Duration, Duration) = (Duration::from_micros(20), Duration::from_millis(1));
+const SLICES: (Duration, Duration) = (Duration::from_micros(20), Duration::from_millis(2));
 
 struct Attendant<'a> {
     worker: &'static Worker,
@@ -70,8 +70,10 @@ impl Attendant<'_> {
                 }
                 return;
             }
-            // The host may be waiting for room in the ring.
-            self.stream.lane.wake();
+            if waiting_since.is_none() {
+                // The host may be waiting for room in the ring.
+                self.stream.lane.wake_unless_waiting_for_more(0);
+            }
             let waited = waiting_since.get_or_insert_with(Instant::now).elapsed();
             let slice = (waited / 4).clamp(SLICES.0, SLICES.1);
             if self.working.is_some() {
@@ -164,7 +166,7 @@ impl Attendant<'_> {
             self.worker.streams.keep_timed(Point { stream: stream.number, number }, event);
         }
         // A stream that is never out of entries must tell of its progress too.
-        self.follow_events(Duration::ZERO);
+        self.follow_events();
     }
 
     /// Returns false if the other stream's attendant has yet to come to that point.
@@ -193,19 +195,22 @@ impl Attendant<'_> {
         true
     }
 
-    /// Waits up to `timeout` for the next event or for the end of the work, and tells the host.
+    /// Waits up to `timeout` for the end of the work, and tells the host how far the work has come.
+    ///
+    /// It waits for no event on the way. Waking at each would take a processor from the backend after
+    /// nearly every command.
     #[inline(always)]
     fn follow_work(&mut self, timeout: Duration) {
         let has_events = !self.stream.pending.lock().is_empty();
-        let timeout = match has_events.then(|| self.follow_events(timeout)) {
-            Some(None) => return,
-            Some(Some(left)) => left,
-            None => timeout,
-        };
         match self.worker.local.wait_stream(self.stream.handle, timeout) {
+            Ok(false) if has_events => return self.follow_events(),
             Ok(false) => return,
             Ok(true) => {}
-            Err(error) => self.fail(self.stream.done.load(Relaxed) + 1, error),
+            Err(error) => {
+                // The events tell how much of the work went well.
+                self.follow_events();
+                self.fail(self.stream.done.load(Relaxed) + 1, error);
+            }
         }
         // Once the host hears that the stream is idle, it may have the backend stopped. So the last
         // event is destroyed first.
@@ -214,25 +219,30 @@ impl Attendant<'_> {
         }
         self.working = None;
         self.publish(self.cursor.number);
+        self.stream.lane.wake();
     }
 
-    /// Follows the events that some later entry has come after. An event that is the last entry is
-    /// left to the wait for the stream. The result is `None` if one is still pending, and else how
-    /// long the caller may still wait.
-    fn follow_events(&mut self, mut timeout: Duration) -> Option<Duration> {
+    /// Tells the host of the events that have happened. An event that is the last entry is left to the
+    /// wait for the stream.
+    fn follow_events(&mut self) {
+        let (stream, mut has_news) = (self.stream, false);
         loop {
-            let first = self.stream.pending.lock().front().cloned();
+            let first = stream.pending.lock().front().cloned();
             let Some((number, event)) = first.filter(|(number, _)| *number < self.cursor.number)
             else {
-                return Some(timeout);
+                break;
             };
-            match self.worker.local.wait_event(event.handle, std::mem::take(&mut timeout)) {
-                Ok(false) => return None,
+            match self.worker.local.wait_event(event.handle, Duration::ZERO) {
+                Ok(false) => break,
                 Ok(true) => {}
-                Err(error) => self.fail(self.stream.done.load(Relaxed) + 1, error),
+                Err(error) => self.fail(stream.done.load(Relaxed) + 1, error),
             }
             self.publish(number);
-            self.stream.pending.lock().pop_front();
+            stream.pending.lock().pop_front();
+            has_news = true;
+        }
+        if has_news {
+            stream.lane.wake_unless_waiting_for_more(stream.done.load(Relaxed));
         }
     }
 
@@ -251,6 +261,5 @@ impl Attendant<'_> {
     fn publish(&self, done: u64) {
         self.stream.lane.progress.0.done.store(done, SeqCst);
         self.stream.done.store(done, Release);
-        self.stream.lane.wake();
     }
 }
