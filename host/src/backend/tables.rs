@@ -20,6 +20,7 @@ pub(super) struct Tables {
     pub(super) fence: Option<abi::FenceTable>,
     pub(super) pool: Option<abi::PoolTable>,
     pub(super) import: Option<abi::ImportTable>,
+    #[cfg_attr(windows, expect(dead_code, reason = "Windows has no workers"))]
     pub(super) shared: Option<abi::SharedTable>,
 }
 
