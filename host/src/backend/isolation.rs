@@ -18,6 +18,7 @@ mod worker;
 mod extents;
 mod heap;
 mod launch;
+mod plugin_file;
 mod track;
 
 mod death;
@@ -27,6 +28,7 @@ mod life;
 
 mod ledger;
 mod run;
+mod watchdog;
 
 mod proxy;
 

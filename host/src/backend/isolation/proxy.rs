@@ -28,12 +28,12 @@ use super::huge_pages::HugePages;
 use super::launch::Launcher;
 use super::ledger::Ledger;
 use super::life::{Call, Life};
+use super::plugin_file::PluginFile;
 use super::wire::message::Offers;
 use crate::backend::worker_terms::{Limits, Notice};
 use crate::catalog::Sibling;
 use crate::error::{Code, Error, Result};
 use devices::KnownDevice;
-use recovery::PluginFile;
 use release::Orphans;
 
 /// A call is made again after a death, until this many workers have failed under it.

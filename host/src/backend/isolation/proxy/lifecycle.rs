@@ -6,12 +6,12 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use parking_lot::{Condvar, Mutex};
 
-use super::recovery::PluginFile;
 use super::{Proxy, Role, Stage, State};
 use crate::backend::isolation::death::{Cause, Manner};
 use crate::backend::isolation::heap::Heap;
 use crate::backend::isolation::launch::{Launcher, launcher};
 use crate::backend::isolation::life::{Call, Life, checked};
+use crate::backend::isolation::plugin_file::PluginFile;
 use crate::backend::isolation::wire::message::Request;
 use crate::backend::local::Ending;
 use crate::backend::worker_terms::WorkerTerms;

@@ -1,9 +1,6 @@
 //! The *minder* is the thread that watches a proxy's worker, and starts another when it has died.
 
-use std::collections::HashMap;
-use std::ffi::OsString;
-use std::fs::File;
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Release;
 use std::time::{Duration, Instant};
@@ -15,9 +12,9 @@ use super::devices::KnownDevice;
 use super::{Proxy, Role, Stage, State, Using};
 use crate::backend::isolation::death::{Cause, Manner};
 use crate::backend::isolation::life::{Call, Life};
+use crate::backend::isolation::watchdog::Watchdog;
 use crate::backend::isolation::wire::message::{Load, Request};
 use crate::backend::services::is_logged;
-use crate::backend::staging::Staged;
 use crate::backend::worker_terms::Notice;
 use crate::error::{Code, Error, Result};
 use crate::time_limit::{Cancel, cancelled};
@@ -28,61 +25,11 @@ const PROMPT_RESTARTS: u32 = 3;
 const FIRST_WAIT_DIVISOR: u32 = 128;
 const MOST_DOUBLINGS: u32 = 9;
 
-/// The private copy that workers load.
-pub(super) struct PluginFile {
-    staged: Arc<Staged>,
-    open: File,
-}
-
-impl PluginFile {
-    pub(super) fn new(staged: Arc<Staged>) -> Result<Self> {
-        let open = File::open(staged.path()).map_err(|it| Error::unreadable(staged.path(), &it))?;
-        Ok(Self { staged, open })
-    }
-
-    /// A cleaner of temporary files may have removed the copy while an earlier worker served.
-    fn path(&self) -> OsString {
-        if self.staged.path().exists() {
-            return self.staged.path().into();
-        }
-        format!("/proc/{}/fd/{}", std::process::id(), self.open.as_raw_fd()).into()
-    }
-}
-
 /// How long to wait before the next worker, after this many have ended young.
 fn back_off(deaths: u32, retry: Duration) -> Duration {
     let doublings = deaths.checked_sub(PROMPT_RESTARTS + 1);
     doublings
         .map_or(Duration::ZERO, |it| retry / FIRST_WAIT_DIVISOR * (1 << it.min(MOST_DOUBLINGS)))
-}
-
-/// Finds a stream whose work makes no progress.
-#[derive(Default)]
-struct Watchdog {
-    /// For each busy stream, the last entry that was done, and when that was first seen.
-    busy: HashMap<u64, (u64, Instant)>,
-}
-
-impl Watchdog {
-    /// Where streams `wait_together`, one may be held up by any other, so any progress counts for all.
-    fn look(&mut self, life: &Life, limit: Duration, wait_together: bool) {
-        let (now, before) = (Instant::now(), std::mem::take(&mut self.busy));
-        for (&number, track) in life.tracks.lock().iter() {
-            if let Some(done) = track.busy_at() {
-                let same = before.get(&number).filter(|(earlier, _)| *earlier == done);
-                self.busy.insert(number, same.copied().unwrap_or((done, now)));
-            }
-        }
-        let has_moved = |(number, was): (&u64, &(u64, Instant))| self.busy.get(number) != Some(was);
-        if wait_together && before.iter().any(has_moved) {
-            for (_, since) in self.busy.values_mut() {
-                *since = now;
-            }
-        }
-        if self.busy.values().any(|(_, since)| now - *since >= limit) {
-            life.kill(Cause::Hung(format!("made no progress with its work for {limit:?}")));
-        }
-    }
 }
 
 impl Proxy {
