@@ -3,7 +3,9 @@
 use std::fs::{self, File};
 
 use hotbay::{Health, Host, Stream};
-use hotbay_test_support::{Events, Fixture, Site, answer_of, answered, stay_in_process, stream_on};
+use hotbay_test_support::{
+    Events, Fixture, Site, answer_of, answered, stay_in_process, stream_on, wait_until,
+};
 use serde_json::{Value, json};
 
 /// A GPU that does `what` at `place` while the switch is on, and the CPU to fall back to.
@@ -59,7 +61,9 @@ fn a_failing_check_or_wrong_answers_take_it_out_of_selection_until_it_recovers()
         let mut ward =
             Ward::new(json!({ "health_seconds": 0.02, "timeout_seconds": 3 }), place, what);
         assert!(ward.becomes("unhealthy").contains(why), "{why}");
-        assert_eq!(ward.events.expect("fallback")["device"], "cpu:0");
+        // Two threads emit these events, so the fallback may be told of first.
+        wait_until("it falls back", || !ward.events.all("fallback").is_empty());
+        assert_eq!(ward.events.all("fallback")[0]["device"], "cpu:0");
         assert_eq!(ward.host.accelerators().best().unwrap().id(), "cpu:0");
         assert!(ward.host.is_live() && ward.host.is_ready());
         fs::remove_file(ward.site.path("on")).unwrap();
