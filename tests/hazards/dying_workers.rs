@@ -124,6 +124,21 @@ fn a_worker_that_has_stopped_answering_is_killed_by_the_next_health_check() {
 }
 
 #[test]
+fn an_allocation_does_not_wait_for_ever_for_a_worker_that_only_adopts() {
+    let (mut rig, _) = Rig::isolated(json!({}), |_| Fixture::new(1).without_import());
+    rig.site.configure(crate::quiet(json!({ "timeout_seconds": 3, "work_timeout_seconds": 3 })));
+    rig.host.accelerators().refresh().unwrap();
+    let worker = rig.status().worker_pid.unwrap();
+    assert!(signal(worker, libc::SIGSTOP));
+    wait_until("it has stopped", || {
+        fs::read_to_string(format!("/proc/{worker}/status")).unwrap().contains("(stopped)")
+    });
+    let allocated = rig.stream.context().alloc::<u8>(12_345);
+    assert_fails_with(allocated, Code::BACKEND_CRASHED);
+    assert_mentions(&rig.events.expect("crashed"), "took over 3s on a call");
+}
+
+#[test]
 fn a_worker_that_writes_garbage_is_killed_and_harms_nothing() {
     for what in ["garbage-in-socket", "garbage-in-lanes", "zeros-in-lanes"] {
         let (mut rig, switch) =

@@ -76,6 +76,8 @@ pub(super) struct Call<'a> {
     pub(super) descriptor: Option<BorrowedFd<'a>>,
     pub(super) limit: Option<Duration>,
     pub(super) flag: Option<&'a Cancel>,
+    /// The answer comes after all queued work, so the limit starts anew while that makes progress.
+    pub(super) waits_for_work: bool,
 }
 
 /// An error in the worker's words, within the bounds that a backend's errors have. A lost device is
@@ -238,14 +240,19 @@ impl Life {
         let (what, is_load) = (request.activity(), matches!(request, Request::Load(_)));
         self.send(&ToWorker::Call(number, request), how);
 
-        let (since, limit, mut flag) =
+        let (mut since, limit, mut flag) =
             (Instant::now(), how.limit.unwrap_or(Duration::MAX), how.flag);
         let limit = if flag.is_some() { limit.saturating_add(TIME_TO_GIVE_UP) } else { limit };
+        let progress = || how.waits_for_work.then(|| self.entries_done());
+        let mut done = progress();
         loop {
             let left = limit.saturating_sub(since.elapsed());
             match replies.recv_timeout(if flag.is_some() { left.min(CANCEL_POLL) } else { left }) {
                 Ok((value, attachment)) => return value.map(|value| (value, attachment)),
                 Err(RecvTimeoutError::Disconnected) => return Err(self.wait_for_death()),
+                Err(RecvTimeoutError::Timeout) if progress() != done => {
+                    (since, done) = (Instant::now(), progress());
+                }
                 Err(RecvTimeoutError::Timeout) if since.elapsed() >= limit => {
                     return Err(self.end(Cause::Hung(format!("took over {limit:?} {what}"))));
                 }
@@ -257,6 +264,10 @@ impl Life {
                 },
             }
         }
+    }
+
+    fn entries_done(&self) -> u64 {
+        self.tracks.lock().values().map(|track| track.done()).sum()
     }
 
     /// Makes a call in which the program's source could crash the compiler.

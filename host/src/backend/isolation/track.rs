@@ -66,7 +66,7 @@ impl Track {
         self.is_spoiled.store(true, Relaxed);
     }
 
-    fn done(&self) -> u64 {
+    pub(super) fn done(&self) -> u64 {
         self.read().map_or_else(|| self.seen.load(Acquire), |reading| reading.done)
     }
 

@@ -76,12 +76,8 @@ impl Using<'_> {
                     is_frozen,
                 });
             }
-            // Adopting waits for all queued work, whose progress the minder watches.
-            let adopts = placements.iter().any(|it| matches!(it.way, Way::Adopt { .. }));
-            self.call::<()>(
-                Request::Place(placements),
-                if adopts { Call::default() } else { self.work },
-            )?;
+            let waits_for_work = placements.iter().any(|it| matches!(it.way, Way::Adopt { .. }));
+            self.call::<()>(Request::Place(placements), Call { waits_for_work, ..self.work })?;
         }
         Ok(())
     }
