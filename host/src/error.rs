@@ -52,6 +52,8 @@ codes! {
     WRONG_ARCHITECTURE = "wrong-architecture", Unsupported;
     /// The manifest or its config schema is not valid.
     BAD_MANIFEST = "bad-manifest", Invalid;
+    /// The bundle holds something that a bundle may not, such as a link that leaves it.
+    BAD_BUNDLE = "bad-bundle", Invalid;
     /// The plugin speaks another ABI.
     ABI_MISMATCH = "abi-mismatch", Unsupported;
     /// The config's `version` excludes the plugin.
@@ -62,6 +64,10 @@ codes! {
     MISSING_CAPABILITY = "missing-capability", Unsupported;
     /// A library that the plugin needs is absent, or of another version.
     MISSING_DEPENDENCY = "missing-dependency", Unavailable;
+    /// The process has already loaded another library under the name of one that the plugin brings.
+    LIBRARY_CONFLICT = "library-conflict", Unsupported;
+    /// The plugin exports C++ statics, which the loader shares between its builds.
+    SHARED_STATICS = "shared-statics", Invalid;
     /// The settings are not valid.
     BAD_CONFIG = "bad-config", Invalid;
     /// No private copy of the plugin could be made.
@@ -129,10 +135,11 @@ impl Code {
         &self.0
     }
 
-    /// A backend's code, or the kind's default if it is not short kebab-case.
+    /// A backend's code, or the kind's default if it is not short kebab-case. Only the host knows
+    /// whether it has called something off, so a backend's "cancelled" is a failure like any other.
     pub(crate) fn from_backend(text: &str, kind: ErrorKind) -> Self {
         let plain = |c: u8| c.is_ascii_lowercase() || c.is_ascii_digit() || c == b'-';
-        if (1..=48).contains(&text.len()) && text.bytes().all(plain) {
+        if (1..=48).contains(&text.len()) && text.bytes().all(plain) && text != "cancelled" {
             Self(text.to_owned().into())
         } else {
             Self(kind.default_code().into())

@@ -112,6 +112,28 @@ fn work_that_makes_no_progress_has_its_worker_killed() {
 }
 
 #[test]
+fn a_hang_is_found_when_two_streams_wait_for_each_other() {
+    let (rig, _) = Rig::isolated(json!({}), |_| Fixture::new(1));
+    let (other, mut buffer) = (rig.new_stream(), rig.stream.alloc::<u8>(4).unwrap());
+    let _brake = Brake::on(&rig.stream);
+    for stream in [&rig.stream, &other, &rig.stream] {
+        stream.fill(&mut buffer, 1).unwrap();
+    }
+    rig.site.configure(crate::quiet(json!({ "work_timeout_seconds": 0.1 })));
+    rig.host.accelerators().refresh().unwrap();
+    assert_fails_with(other.synchronize(), Code::BACKEND_CRASHED);
+}
+
+#[test]
+fn a_start_that_calls_its_own_failure_cancelled_is_a_failure_like_any_other() {
+    let build = |it: &Switch| Fixture::new(1).fault_while(it.path(), "start", "cancelled");
+    let (mut rig, switch) = Rig::isolated(json!({}), build);
+    let _on = switch.on();
+    assert!(signal(rig.status().worker_pid.unwrap(), libc::SIGKILL));
+    assert_mentions(&rig.events.expect("error"), "no new worker could be started");
+}
+
+#[test]
 fn a_worker_that_has_stopped_answering_is_killed_by_the_next_health_check() {
     let (mut rig, _) = Rig::isolated(json!({}), |_| Fixture::new(1));
     let stock = rig.stock();

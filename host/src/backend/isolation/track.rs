@@ -82,13 +82,20 @@ impl Track {
         awaited.push((Arc::downgrade(other), number));
     }
 
-    /// The last entry that is done, if later ones should be making progress. They should not be while
-    /// they may be waiting for another stream.
-    pub(super) fn busy_at(&self) -> Option<u64> {
-        let is_ahead =
-            |(other, at): &(Weak<Self>, u64)| other.upgrade().is_some_and(|it| it.done() < *at);
-        let done = self.done();
-        (done < self.last.load(Acquire) && !self.awaited.lock().iter().any(is_ahead))
-            .then_some(done)
+    /// If it has unfinished work, a number that changes whenever that work comes nearer to its end.
+    /// The work may be waiting for other streams, so their progress counts too.
+    pub(super) fn progress(self: &Arc<Self>) -> Option<u64> {
+        if self.done() >= self.last.load(Acquire) {
+            return None;
+        }
+        let (mut involved, mut next) = (vec![self.clone()], 0);
+        while let Some(track) = involved.get(next).cloned() {
+            for (other, at) in track.awaited.lock().iter() {
+                let is_new = |it: &Arc<Self>| !involved.iter().any(|known| Arc::ptr_eq(known, it));
+                involved.extend(other.upgrade().filter(|it| it.done() < *at && is_new(it)));
+            }
+            next += 1;
+        }
+        Some(involved.iter().map(|track| track.done()).sum())
     }
 }

@@ -8,7 +8,7 @@ use super::life::Life;
 
 #[derive(Default)]
 pub(super) struct Watchdog {
-    /// For each busy stream, the last entry that was done, and when that was first seen.
+    /// For each busy stream, its progress, and when that was first seen.
     busy: HashMap<u64, (u64, Instant)>,
 }
 
@@ -17,7 +17,7 @@ impl Watchdog {
     pub(super) fn look(&mut self, life: &Life, limit: Duration, wait_together: bool) {
         let (now, before) = (Instant::now(), std::mem::take(&mut self.busy));
         for (&number, track) in life.tracks.lock().iter() {
-            if let Some(done) = track.busy_at() {
+            if let Some(done) = track.progress() {
                 let same = before.get(&number).filter(|(earlier, _)| *earlier == done);
                 self.busy.insert(number, same.copied().unwrap_or((done, now)));
             }

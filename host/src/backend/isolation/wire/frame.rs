@@ -1,4 +1,4 @@
-//! One message on the socket: a header, JSON, raw bytes, and perhaps a file descriptor.
+//! One message on the socket: a header, JSON, raw bytes, an ending, and perhaps a file descriptor.
 
 use std::io::{self, IoSlice, IoSliceMut, Read};
 use std::mem::MaybeUninit;
@@ -15,6 +15,9 @@ use serde::de::DeserializeOwned;
 
 /// Starts every header, so that stray bytes are found at once.
 const MAGIC: u64 = u64::from_le_bytes(*b"hotbay\r\n");
+
+/// Ends every message. A long one is sent in pieces, and stray bytes between those displace this.
+const ENDING: [u8; 8] = *b"\xffhotbay\xfe";
 
 /// The magic, and the lengths of the JSON and of the raw bytes.
 type Header = [u64; 3];
@@ -35,7 +38,7 @@ pub(crate) fn send(
 ) -> io::Result<()> {
     let json = serde_json::to_vec(message)?;
     let header: Header = [MAGIC, json.len() as u64, bytes.len() as u64];
-    let mut parts = [bytemuck::bytes_of(&header), &json, bytes].map(IoSlice::new);
+    let mut parts = [bytemuck::bytes_of(&header), &json, bytes, &ENDING].map(IoSlice::new);
     let mut parts = &mut parts[..];
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = SendAncillaryBuffer::new(&mut space);
@@ -74,9 +77,36 @@ pub(crate) fn receive<T: DeserializeOwned>(
     if json_len.max(bytes_len) > most {
         return Err(garbage("a message that is too long"));
     }
-    let [mut json, mut bytes] = [json_len, bytes_len].map(|len| vec![0; len as usize]);
+    let (mut json, mut bytes) =
+        (vec![0; json_len as usize], vec![0; bytes_len as usize + ENDING.len()]);
     socket.read_exact(&mut json)?;
     socket.read_exact(&mut bytes)?;
+    if bytes.split_off(bytes_len as usize) != ENDING {
+        return Err(garbage("stray bytes within a message"));
+    }
     let message = serde_json::from_slice(&json).map_err(|_| garbage("an unknown message"))?;
     Ok((message, Attachment { bytes, descriptor }))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use super::*;
+
+    #[test]
+    fn stray_bytes_anywhere_within_a_message_are_found_before_it_is_believed() {
+        let (ours, mut theirs) = UnixStream::pair().unwrap();
+        send(&ours, &"text", &[7; 40], None).unwrap();
+        drop(ours);
+        let mut whole = Vec::new();
+        theirs.read_to_end(&mut whole).unwrap();
+        for (at, len) in (0..=whole.len()).flat_map(|at| [1, 8, 100].map(|len| (at, len))) {
+            let (mut ours, theirs) = UnixStream::pair().unwrap();
+            ours.write_all(&[&whole[..at], &vec![b'!'; len], &whole[at..]].concat()).unwrap();
+            drop(ours);
+            let received = receive::<String>(&theirs, 1000).ok().map(|(_, with)| with.bytes);
+            assert_eq!(received, (at == whole.len()).then(|| vec![7; 40]), "{len} at {at}");
+        }
+    }
 }
