@@ -77,6 +77,8 @@ struct Setting<'a> {
 impl<'a> Setting<'a> {
     fn start(common: &'a Common, builder: Builder, args: &Args) -> Result<Self> {
         let (host, accelerator) = select(builder, args)?;
+        // Another backend that is still starting would take a processor from the first benchmark.
+        host.accelerators().list();
         Ok(Self {
             common,
             stream: accelerator.create_context()?.create_stream()?,
