@@ -10,6 +10,7 @@ mod image;
 mod instance;
 #[cfg(unix)]
 mod isolation;
+mod libraries;
 mod local;
 mod raw;
 mod reports;
@@ -32,6 +33,7 @@ pub(crate) use instance::{CallGuard, Description, Instance};
 pub use isolation::fuzz_worker_protocol;
 #[cfg(unix)]
 pub(crate) use isolation::serve_if_worker;
+pub(crate) use libraries::{Conflict, conflicts, may_conflict};
 pub(crate) use local::Ending;
 pub use raw::RawPlugin;
 pub(crate) use reports::ListedDevice;

@@ -2,6 +2,7 @@
 
 mod admit;
 mod binary;
+mod bundle;
 mod elf;
 mod pe;
 mod plugin;
@@ -16,10 +17,12 @@ use std::sync::Arc;
 pub(crate) use admit::{Candidate, Refusal, admit, config_of};
 #[cfg(feature = "fuzzing")]
 pub use binary::fuzz_windows_library;
+pub(crate) use binary::{is_library, library_defect, unique_symbols};
+pub(crate) use bundle::{Bundle, is_bundle};
 pub use plugin::inspect;
 pub(crate) use plugin::{Origin, Plugin};
-pub(crate) use scan::{Scanner, is_library};
-pub(crate) use siblings::{Sibling, needed_libraries};
+pub(crate) use scan::Scanner;
+pub(crate) use siblings::{Sibling, is_on_search_path, needed_libraries};
 
 use crate::config::{Problem, Settings, nearest};
 use crate::error::{Code, Error, Result};
@@ -55,6 +58,8 @@ pub(crate) struct Catalog {
     pub(crate) entries: Vec<Entry>,
     /// Folders that could not be listed.
     unreadable: Vec<(PathBuf, Error)>,
+    /// Every folder of every bundle.
+    pub(crate) bundle_folders: Vec<PathBuf>,
     /// Indices of each id's entries.
     by_id: BTreeMap<String, Vec<usize>>,
 }
@@ -69,7 +74,25 @@ impl Catalog {
         let files =
             scan.files.into_iter().map(|Found { path, stamp, plugin }| (Some(path), stamp, plugin));
         let found = files.chain(built_in.iter().map(|plugin| (None, None, Ok(plugin.clone()))));
-        Self { unreadable: scan.unreadable, ..Self::judge(found, settings) }
+        let (unreadable, bundle_folders) = (scan.unreadable, scan.bundle_folders);
+        let mut catalog = Self { unreadable, bundle_folders, ..Self::judge(found, settings) };
+        catalog.excuse_libraries();
+        catalog
+    }
+
+    /// A library that lies beside a plugin for the plugin's sake is no fault.
+    fn excuse_libraries(&mut self) {
+        let plugins = self.entries.iter().filter_map(|entry| entry.plugin.as_deref());
+        let siblings = plugins.filter(|plugin| !plugin.is_bundle()).flat_map(Plugin::siblings);
+        let linked: BTreeSet<_> = siblings.filter_map(|it| it.path.canonicalize().ok()).collect();
+        for entry in &mut self.entries {
+            if entry.error().is_some_and(|error| *error.code() == Code::NOT_A_PLUGIN)
+                && let Some(Ok(path)) = entry.path.as_deref().map(Path::canonicalize)
+                && linked.contains(&path)
+            {
+                entry.verdict = Err(Refusal::Library);
+            }
+        }
     }
 
     /// A catalog of files that do not exist, for tests of what should run.
@@ -101,7 +124,7 @@ impl Catalog {
         {
             by_id.entry(id.to_owned()).or_default().push(index);
         }
-        Self { settings: settings.clone(), entries, unreadable: Vec::new(), by_id }
+        Self { settings: settings.clone(), entries, by_id, ..Self::default() }
     }
 
     pub(crate) fn ids(&self) -> impl Iterator<Item = &str> {

@@ -1,5 +1,6 @@
 //! The host's settings: where they come from, and whether they are valid.
 
+mod effort;
 mod schema;
 mod settings;
 mod text;

@@ -5,9 +5,13 @@
 mod system;
 
 use std::fs::{File, Metadata};
-use std::io;
+use std::io::{self, Read};
 use std::path::Path;
 use std::time::{Duration, SystemTime};
+
+use sha2::{Digest, Sha256};
+
+pub(crate) use system::{create_folders, exchange, link};
 
 use crate::error::{Code, Error, Result};
 
@@ -23,6 +27,44 @@ pub(crate) fn open_regular(path: &Path) -> io::Result<File> {
     let file = system::open(path)?;
     regular(file.metadata()?)?;
     Ok(file)
+}
+
+pub(crate) fn sha256_of(file: File) -> io::Result<String> {
+    let mut hash = Sha256::new();
+    io::copy(&mut io::BufReader::with_capacity(1 << 16, file), &mut hash)?;
+    Ok(format!("{:x}", hash.finalize()))
+}
+
+/// Whether two files have the same bytes. One that cannot be read has not.
+pub(crate) fn is_same_content(one: &File, other: &Path) -> bool {
+    let compare = || -> io::Result<bool> {
+        let (mut one, other) = (one.try_clone()?, open_regular(other)?);
+        io::Seek::rewind(&mut one)?;
+        Ok(one.metadata()?.len() == other.metadata()?.len() && sha256_of(one)? == sha256_of(other)?)
+    };
+    compare().unwrap_or(false)
+}
+
+/// Copies up to `len` bytes to a new file, which only its owner may write. It stays executable.
+pub(crate) fn copy(source: File, len: u64, to: &Path) -> io::Result<()> {
+    let mut copy = system::create_like(to, &source.metadata()?)?;
+    io::copy(&mut source.take(len), &mut copy).map(drop)
+}
+
+/// For `#[serde(with)]` on a path that passes between processes. It need not be UTF-8.
+pub(crate) mod path_as_bytes {
+    use std::ffi::OsString;
+    use std::path::{Path, PathBuf};
+
+    use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+    pub(crate) fn serialize<S: Serializer>(path: &Path, out: S) -> Result<S::Ok, S::Error> {
+        path.as_os_str().serialize(out)
+    }
+
+    pub(crate) fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<PathBuf, D::Error> {
+        OsString::deserialize(from).map(PathBuf::from)
+    }
 }
 
 /// Fails if every user may write to `path`, which the error calls `what`.
@@ -43,7 +85,7 @@ pub(crate) struct Stamp {
     pub(crate) identity: Option<(u64, u64)>,
     pub(crate) len: u64,
     pub(crate) modified: Option<SystemTime>,
-    changed: Option<SystemTime>,
+    pub(crate) changed: Option<SystemTime>,
 }
 
 impl Stamp {

@@ -32,6 +32,7 @@ mod error;
 
 mod child;
 mod file;
+mod float_mode;
 mod modules;
 mod probe;
 mod process;

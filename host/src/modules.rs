@@ -6,7 +6,7 @@ mod system;
 
 use std::path::PathBuf;
 
-pub(crate) use system::loaded_modules;
+pub(crate) use system::{loaded_as, loaded_modules};
 
 pub(crate) struct Module {
     /// As the loader found it. On Linux it is empty for the program.

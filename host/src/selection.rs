@@ -11,6 +11,7 @@ pub use criteria::Criteria;
 pub use verdict::Verdict;
 
 use crate::compute::Accelerator;
+use crate::config::Settings;
 use crate::error::{Code, Error, Result};
 use crate::policy::Policy;
 
@@ -26,14 +27,22 @@ pub(crate) struct Offer {
 
 struct Offered {
     accelerator: Accelerator,
+    priority: Priority,
     /// Why the policy or its health keeps it from being selected.
     objection: Option<String>,
 }
+
+/// The operator's priority of a device, which is 0 if there is none, and then its priority among the
+/// devices of its kind.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Priority(i32, i32);
 
 /// A backend that is not running.
 pub(crate) struct Down {
     pub(crate) plugin: String,
     pub(crate) is_for_cpu: bool,
+    /// The operator's, or 0.
+    pub(crate) priority: i32,
     pub(crate) error: Error,
 }
 
@@ -48,19 +57,28 @@ fn objection(accelerator: &Accelerator, policy: Policy) -> Option<String> {
 
 impl Offer {
     /// Ranks `devices`. Those that tie stay in the order given.
-    pub(crate) fn new(policy: Policy, mut devices: Vec<Accelerator>, mut down: Vec<Down>) -> Self {
-        devices.retain(|device| policy != Policy::CpuOnly || device.kind() == DeviceKind::Cpu);
-        devices.sort_by_cached_key(|device| {
-            let facts = device.facts();
+    pub(crate) fn new(settings: &Settings, devices: Vec<Accelerator>, mut down: Vec<Down>) -> Self {
+        let policy = settings.policy;
+        let offered = |accelerator: Accelerator| {
+            let given = settings.plugins.get(accelerator.plugin()).and_then(|own| own.priority);
+            let priority =
+                Priority(given.unwrap_or(0), given.unwrap_or(accelerator.facts().priority));
+            Offered { objection: objection(&accelerator, policy), priority, accelerator }
+        };
+        let is_allowed =
+            |it: &Accelerator| policy != Policy::CpuOnly || it.kind() == DeviceKind::Cpu;
+        let mut devices: Vec<_> = devices.into_iter().filter(is_allowed).map(offered).collect();
+        devices.sort_by_cached_key(|&Offered { ref accelerator, priority, .. }| {
+            let facts = accelerator.facts();
             // An NPU comes after the CPU, since it may offer very little.
             let kinds = [DeviceKind::Gpu, DeviceKind::Cpu, DeviceKind::Npu];
             let kind = kinds.iter().position(|&kind| kind == facts.kind).unwrap_or(kinds.len());
-            (kind, Reverse(facts.priority), !facts.dedicated)
+            let can = &facts.capabilities;
+            let ability = (can.ops.len(), can.languages.len(), can.data_types.len());
+            (Reverse(priority.0), kind, Reverse(priority.1), !facts.dedicated, Reverse(ability))
         });
         down.sort_by_key(|down| down.is_for_cpu);
-        let offered =
-            |accelerator| Offered { objection: objection(&accelerator, policy), accelerator };
-        Self { policy, devices: devices.into_iter().map(offered).collect(), down }
+        Self { policy, devices, down }
     }
 
     /// Every device, best first, whether or not it can be selected.
@@ -87,8 +105,7 @@ impl Offer {
 
     /// The winner first, then the others that qualified, then the rest.
     pub(crate) fn judge(&self, criteria: &Criteria) -> Vec<Verdict> {
-        let devices = self.devices.iter().map(|it| (it.accelerator.clone(), it.objection.clone()));
-        verdict::judge(devices, criteria)
+        verdict::judge(&self.devices, criteria)
     }
 
     pub(crate) fn select(&self, criteria: &Criteria) -> Result<Accelerator> {
@@ -105,15 +122,16 @@ impl Offer {
 
     /// The devices of one kind, less those whose hardware can be selected in a better way.
     pub(crate) fn of_kind(&self, kind: DeviceKind) -> Vec<Accelerator> {
-        let rivals: Vec<_> = self.selectable().filter(|it| it.kind() == kind).cloned().collect();
-        let own = self.all().filter(|device| device.kind() == kind);
-        own.filter(|device| verdict::better_way(device, &rivals).is_none()).cloned().collect()
+        let own = || self.devices.iter().filter(|it| it.accelerator.kind() == kind);
+        let rivals: Vec<_> = own().filter(|it| it.objection.is_none()).collect();
+        let best_ways = own().filter(|device| verdict::better_way(device, &rivals).is_none());
+        best_ways.map(|device| device.accelerator.clone()).collect()
     }
 
     /// The device with this id, if the policy allows it. It may be unhealthy.
     pub(crate) fn by_id(&self, id: &str) -> Result<Accelerator> {
         match self.devices.iter().find(|offered| offered.accelerator.id() == id) {
-            Some(Offered { accelerator, objection: Some(objection) })
+            Some(Offered { accelerator, objection: Some(objection), .. })
                 if accelerator.health().status < Health::Unhealthy =>
             {
                 let help = "choose another device or policy";
@@ -133,17 +151,26 @@ impl Offer {
 
     /// The id of the device that is used in place of a preferred GPU, and why.
     pub(crate) fn fallback(&self) -> Option<(String, String)> {
-        let best = self.selectable().next().filter(|best| best.kind() != DeviceKind::Gpu)?;
-        if self.policy != Policy::PreferGpu || self.check_configs().is_err() {
+        let best = self.devices.iter().find(|it| it.objection.is_none())?;
+        if best.accelerator.kind() == DeviceKind::Gpu
+            || self.policy != Policy::PreferGpu
+            || self.check_configs().is_err()
+        {
             return None;
         }
-        let gpus = self.devices.iter().filter(|it| it.accelerator.kind() == DeviceKind::Gpu);
-        let ill = gpus.filter_map(|gpu| {
-            Some(format!("{}: {}", gpu.accelerator.id(), gpu.objection.as_ref()?))
-        });
-        let down = self.down.iter().filter(|down| !down.is_for_cpu);
+        // The best device stands in only for those that the operator has not ranked below it.
+        let (rank, mut gpus) = (best.priority.0, self.devices.iter());
+        let is_gpu = |it: &&Offered| it.accelerator.kind() == DeviceKind::Gpu;
+        let ill =
+            gpus.clone().filter(is_gpu).filter(|gpu| gpu.priority.0 >= rank).filter_map(|gpu| {
+                Some(format!("{}: {}", gpu.accelerator.id(), gpu.objection.as_ref()?))
+            });
+        let down = self.down.iter().filter(|down| !down.is_for_cpu && down.priority >= rank);
         let down = down.map(|Down { error, .. }| format!("{error} [{}]", error.code()));
-        Some((best.id(), joined(ill.chain(down), "no backend offers a GPU")))
+        let reasons: Vec<_> = ill.chain(down).collect();
+        let is_chosen = reasons.is_empty() && (rank > 0 || gpus.any(|it| is_gpu(&it)));
+        let reason = joined(reasons.into_iter(), "no backend offers a GPU");
+        (!is_chosen).then(|| (best.accelerator.id(), reason))
     }
 }
 

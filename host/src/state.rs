@@ -40,6 +40,8 @@ pub enum State {
     Shadowed,
     /// The config or the policy leaves it out.
     Disabled,
+    /// The file is no plugin, but a library that one links.
+    Library,
 }
 
 /// What moves a plugin from one resting state to the next.

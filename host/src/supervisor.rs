@@ -203,6 +203,7 @@ impl Supervisor {
     fn watch(&mut self) {
         let settings = &self.survey.catalog().settings;
         let mut dirs = settings.plugin_dirs();
+        dirs.extend_from_slice(&self.survey.catalog().bundle_folders);
         dirs.extend(Quarantine::of(settings).map(|quarantine| quarantine.dir()));
         if self
             .watcher

@@ -17,10 +17,16 @@ pub(crate) use {
 
 use crate::error::{Code, Error, Result};
 
-/// Starts a named thread. A process that has no thread to spare gets an error, not a panic.
+/// Starts a named thread, in the default floating-point mode. A process that has no thread to spare gets an error, not a panic.
 pub(crate) fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
-    Builder::new().name(name.to_owned()).spawn(work).map_err(|error| {
-        let message = format!("a thread could not start: {error}");
-        Error::new(Code::UNAVAILABLE, message, "raise the limit on processes or memory")
-    })
+    let start = || {
+        crate::float_mode::reset();
+        work();
+    };
+    Builder::new().name(name.to_owned()).spawn(start).map_err(no_thread)
+}
+
+pub(crate) fn no_thread(cause: std::io::Error) -> Error {
+    let message = format!("a thread could not start: {cause}");
+    Error::new(Code::UNAVAILABLE, message, "raise the limit on processes or memory")
 }

@@ -127,6 +127,9 @@ impl Trial<'_> {
         };
         tracing::debug!(plugin = request.id, "trying {}", self.candidate.plugin.subject());
         let (run, warnings) = run_to_a_verdict(probe, request, limit)?;
+        if matches!(run.ending, Ending::Died(_)) {
+            self.staged.note_crash();
+        }
         if matches!(run.stage, Stage::Case(_)) && shapes.iter().any(|it| !suspects.contains(it)) {
             memory.keep_suspects(shapes.into_iter().chain(suspects).take(MOST_SUSPECTS).collect());
         }

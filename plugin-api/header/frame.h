@@ -60,7 +60,8 @@ static inline HotbayStatus hotbay_fail(HotbayErrorSink error, HotbayStatus statu
 #define HOTBAY_JSON(...) #__VA_ARGS__
 
 // Embeds the manifest, a string literal. Use it once, at file scope, with GCC or Clang.
-// Compile C++ with GCC's `-fno-gnu-unique`, or the plugin cannot be unloaded.
+// Compile C++ with GCC's `-fno-gnu-unique`, and export only the entry point. Otherwise builds share
+// their statics, and cannot be unloaded.
 #define HOTBAY_MANIFEST(json) \
     __attribute__((HOTBAY_KEEP_, section(HOTBAY_MANIFEST_SECTION))) \
     static const char hotbay_manifest[] = json

@@ -3,13 +3,15 @@
 use std::fs;
 use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use sha2::{Digest, Sha256};
 
 /// A folder of files named by the hash of their key, such as compiled kernels.
 ///
 /// Only the user can write to it, entries appear atomically, and one that is damaged reads as
-/// absent. Any number of processes may share it, and it can be deleted at any time.
+/// absent. Any number of processes may share it, and it can be deleted at any time. Past 512 MiB or
+/// 4,096 files, the entries that have gone unused for longest are removed.
 #[derive(Clone, Debug)]
 pub struct Cache {
     dir: PathBuf,
@@ -19,6 +21,8 @@ pub struct Cache {
 const CHECKSUM: usize = 32;
 /// A larger file is not one of ours.
 const LARGEST_ENTRY: u64 = 256 << 20;
+const MOST_BYTES: u64 = 512 << 20;
+const MOST_FILES: usize = 4096;
 
 impl Cache {
     /// Opens the cache called `name` under `root`; by default under `HOTBAY_CACHE_DIR`, or else
@@ -68,7 +72,10 @@ impl Cache {
         let path = self.path(key);
         fs::metadata(&path).ok().filter(|found| found.is_file() && found.len() <= LARGEST_ENTRY)?;
         let mut bytes = Vec::new();
-        fs::File::open(&path).ok()?.take(LARGEST_ENTRY).read_to_end(&mut bytes).ok()?;
+        let file = fs::File::open(&path).ok()?;
+        (&file).take(LARGEST_ENTRY).read_to_end(&mut bytes).ok()?;
+        // The time says when it was last used. Where it cannot be set, the entry only leaves sooner.
+        let _ = file.set_modified(SystemTime::now());
         let stored = bytes.split_off(bytes.len().checked_sub(CHECKSUM)?);
         (stored == checksum(&path, &bytes)).then_some(bytes)
     }
@@ -80,7 +87,26 @@ impl Cache {
         let mut file = tempfile::NamedTempFile::new_in(&self.dir)?;
         file.write_all(value)?;
         file.write_all(&checksum(&path, value))?;
-        file.persist(path)?;
+        file.persist(&path)?;
+        self.trim(&path)
+    }
+
+    /// Never removes `newest`, whatever the clock says.
+    fn trim(&self, newest: &Path) -> io::Result<()> {
+        let of = |entry: fs::DirEntry| {
+            let (path, metadata) = (entry.path(), entry.metadata().ok()?);
+            Some((path == newest, metadata.modified().ok(), metadata.len(), path))
+        };
+        let mut files: Vec<_> = fs::read_dir(&self.dir)?.flatten().filter_map(of).collect();
+        files.sort_unstable_by(|a, b| b.cmp(a));
+        let mut bytes = 0;
+        for (rank, (is_newest, _, len, path)) in files.into_iter().enumerate() {
+            bytes += len;
+            if !is_newest && (rank >= MOST_FILES || bytes > MOST_BYTES) {
+                // Another process may have removed it, or on Windows may have it loaded.
+                let _ = fs::remove_file(path);
+            }
+        }
         Ok(())
     }
 }
@@ -110,6 +136,27 @@ mod tests {
         for len in 0..whole.len() {
             fs::write(cache.path(key), &whole[..len]).unwrap();
             assert_eq!(cache.get(key), None, "cut at {len}");
+        }
+    }
+
+    #[test]
+    fn past_either_limit_what_was_used_longest_ago_goes() {
+        for (count, len) in [(MOST_FILES - 1, 0), (2, MOST_BYTES / 2)] {
+            let root = tempfile::tempdir().unwrap();
+            let cache = Cache::open(Some(root.path()), "test").unwrap();
+            let date = |path: PathBuf, seconds, len: Option<u64>| {
+                let file = fs::File::options().append(true).create(true).open(path).unwrap();
+                len.inspect(|&len| file.set_len(len).unwrap());
+                let time = SystemTime::UNIX_EPOCH + std::time::Duration::from_secs(seconds);
+                file.set_modified(time).unwrap();
+            };
+            cache.put(&[b"oldest"], b"used again").unwrap();
+            date(cache.path(&[b"oldest"]), 0, None);
+            (1..=count).for_each(|n| date(cache.dir.join(n.to_string()), n as u64, Some(len)));
+            cache.get(&[b"oldest"]).unwrap();
+            cache.put(&[b"newest"], b"").unwrap();
+            assert!(cache.get(&[b"oldest"]).is_some() && cache.get(&[b"newest"]).is_some());
+            assert!(!cache.dir.join("1").exists() && cache.dir.join("2").exists());
         }
     }
 

@@ -11,6 +11,8 @@
 
 pub mod abi;
 pub mod driver;
+#[doc(hidden)]
+pub mod places;
 pub mod portable;
 #[cfg(feature = "sources")]
 #[doc(hidden)]

@@ -10,14 +10,17 @@
 //! | `hb_acc`, `HB_IDENTITY`, `hb_combine(a, b)` | a reduction's type, start and step |
 //! | `hb_store(HB_ARGS, row, value)` | stores a reduction's result |
 
+mod body;
 mod packer;
 
 pub use packer::Packer;
 
 use crate::{DataType, Error, Form, KernelSource, Language, Param, Reduction, Result, Role};
+use body::Body;
 
-/// The math functions that a body may call, with their number of arguments. Each computes in f32
-/// if the sum of its arguments would, and otherwise in f64.
+/// The math functions that a backend provides, with their number of arguments. Each computes in f32
+/// if the sum of its arguments would, and otherwise in f64. [`translate`] adds `min`, `max`, `abs`,
+/// `rsqrt`, and the spellings such as `expf`.
 pub fn math_functions() -> impl Iterator<Item = (&'static str, usize)> {
     let unary = "acos acosh asin asinh atan atanh cbrt ceil cos cosh erf erfc exp exp2 expm1 fabs \
                  floor log log10 log1p log2 rint round sin sinh sqrt tan tanh trunc";
@@ -144,12 +147,23 @@ pub fn translate(source: &KernelSource, dialect: Dialect, math: &str) -> Result<
     };
     let body = std::str::from_utf8(&source.code)
         .map_err(|_| Error::invalid("the kernel's body is not UTF-8"))?;
+    let mut body = Body::new(body);
+    let is_half_table = |it: &&Param| it.role == Role::Table && is_half(it.data_type);
+    let mut half_tables = source.params.iter().filter(is_half_table);
+    if let Some(Param { name, data_type, .. }) = half_tables.find(|it| body.indexes(&it.name)) {
+        let message = format!("`{name}` is a table of {data_type}, which only `at` can read");
+        return Err(Error::compile(message, format!("write `at({name}, j)` for `{name}[j]`")));
+    }
+    for param in &source.params {
+        body.declare(&param.name);
+    }
     let slots = slots(source, dialect);
     let list = |item: fn(&Slot) -> String| slots.iter().map(item).collect::<Vec<_>>().join(", ");
 
     let mut lines = vec![
         prelude(dialect),
         math.to_owned(),
+        shared_functions(),
         format!("#define HB_PARAMS {}", list(|slot| format!("{} {}", slot.c_type, slot.name))),
         format!("#define HB_ARGS {}", list(|slot| slot.name.clone())),
     ];
@@ -158,24 +172,59 @@ pub fn translate(source: &KernelSource, dialect: Dialect, math: &str) -> Result<
     let outputs = || source.params.iter().filter(|param| param.role.writes());
     let (result, ending) = match (reduction, outputs().next()) {
         (_, None) => return Err(Error::invalid("the kernel has no output")),
-        (None, _) => ("void", outputs().map(|out| store(out, index(dialect), &out.name)).collect()),
+        (None, _) => {
+            let stores = outputs().map(|out| store(out, index(dialect), &body.spelling(&out.name)));
+            ("void", stores.collect())
+        }
         (Some(reduction), Some(out)) => {
             lines.push(reduction_parts(reduction, out));
-            ("hb_acc", format!("    return {};\n", out.name))
+            ("hb_acc", format!("    return {};\n", body.spelling(&out.name)))
         }
     };
+    // A name that the dialect reserves is a macro on purpose.
+    let mut freed = body.names_to_free(is_provided);
+    freed.retain(|name| !dialect.reserved.contains(name));
+    lines.extend(freed.iter().map(|name| format!("#pragma push_macro(\"{name}\")\n#undef {name}")));
     lines.push(format!(
         "HB_FN {result} hb_element(HB_PARAMS, const i64 i, const i64 row, const i64 col, \
          const i64 cols) {{"
     ));
-    lines.extend(source.params.iter().map(|param| local(param, dialect)));
+    // A parameter may have a type's name, but is then renamed, so the types keep their meaning.
+    lines.extend(source.params.iter().map(|it| local(it, &body.spelling(&it.name), dialect)));
     lines.push("    {".to_owned());
     if dialect.renumber_body {
         lines.push("#line 1 \"kernel\"".to_owned());
     }
     // The semicolon has its own line, in case the body ends in a comment.
-    lines.push(format!("{body}\n    ;}}\n{ending}}}\n"));
-    Ok(lines.join("\n"))
+    let text = body.translated(reduction.is_some());
+    let label = if text.contains("goto hb_end") { "hb_end:\n" } else { "" };
+    lines.push(format!("{text}\n    ;}}\n{label}{ending}}}"));
+    lines.extend(freed.iter().map(|name| format!("#pragma pop_macro(\"{name}\")")));
+    Ok(lines.join("\n") + "\n")
+}
+
+/// The functions that have a spelling for f32 alone, as `expf` is.
+fn float_functions() -> impl Iterator<Item = (&'static str, usize)> {
+    math_functions().chain([("rsqrt", 1)])
+}
+
+/// Whether a body may call a function of this name.
+fn is_provided(name: &str) -> bool {
+    let is_it = |(known, _)| name == known || name.strip_suffix('f') == Some(known);
+    ["min", "max", "abs", "at"].contains(&name)
+        || MATH_TESTS.contains(&name)
+        || float_functions().any(is_it)
+}
+
+fn shared_functions() -> String {
+    let mut text = include_str!("portable/functions.h").to_owned();
+    for (name, arity) in float_functions() {
+        let (params, args) =
+            (&["x", "y", "z"][..arity], &["(f32)(x)", "(f32)(y)", "(f32)(z)"][..arity]);
+        let (params, args) = (params.join(", "), args.join(", "));
+        text += &format!("#undef {name}f\n#define {name}f({params}) {name}({args})\n");
+    }
+    text
 }
 
 /// Whether a portable body may loop, so that even one element may take long.
@@ -224,9 +273,9 @@ fn index(dialect: Dialect) -> &'static str {
     if dialect.takes_element_addresses { "0" } else { "i" }
 }
 
-/// Declares the name by which the body sees a parameter.
-fn local(param: &Param, dialect: Dialect) -> String {
-    let (name, computed) = (&param.name, param.data_type.computed_as());
+/// Declares the `name` by which the body sees a parameter.
+fn local(param: &Param, name: &str, dialect: Dialect) -> String {
+    let computed = param.data_type.computed_as();
     let element = || load(param, &format!("[{}]", index(dialect)));
     match param.role {
         Role::Scalar => format!("    const {computed} {name} = {};", load(param, "")),
@@ -239,7 +288,8 @@ fn local(param: &Param, dialect: Dialect) -> String {
             if is_half(param.data_type) {
                 return at;
             }
-            format!("{at}\n    {}const {computed} *const {name} = hb_p_{name};", dialect.global)
+            let (global, slot) = (dialect.global, &param.name);
+            format!("{at}\n    {global}const {computed} *const {name} = hb_p_{slot};")
         }
     }
 }

@@ -125,10 +125,14 @@ fn a_rust_backend_can_refuse_to_be_unmapped() {
     );
 }
 
-/// Applies each of the guide's diffs whose file is in `dir`. Returns how many there were.
 fn follow_the_guide(dir: &Path) -> usize {
+    apply_diffs("docs/authors.md", dir)
+}
+
+/// Applies each of a page's diffs whose file is in `dir`. Returns how many there were.
+pub fn apply_diffs(page: &str, dir: &Path) -> usize {
     let mut applied = 0;
-    for diff in hotbay_test_support::snippets("docs/authors.md", "diff") {
+    for diff in hotbay_test_support::snippets(page, "diff") {
         let (file, hunks) = diff.strip_prefix("--- ").unwrap().split_once('\n').unwrap();
         if !dir.join(file).exists() {
             continue;

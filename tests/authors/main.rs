@@ -4,8 +4,10 @@
 mod builds;
 
 mod bad_install;
+mod blind_debuggers;
 mod broken_backends;
 mod circular_imports;
+mod cpp_backends;
 mod first_backend;
 mod given_up_memory;
 mod mixed_builds;

@@ -1,5 +1,6 @@
 //! The manual's snippets work as they stand. Those in Rust are doctests, the guide's diffs are in
-//! `first_backend`, and the OpenCL kernel is in `tests/opencl`.
+//! `first_backend`, and the OpenCL kernel is in `tests/opencl`. The pages on bundles and on debugging have
+//! tests of their own.
 
 use std::fs;
 use std::process::Command;
@@ -21,8 +22,10 @@ fn no_snippet_goes_untested() {
         ("README.md", &["sh", "sh", "sh", "rust"][..]),
         ("docs/architecture.md", &["text", "text"]),
         ("docs/authors.md", &["sh", "diff", "diff", "diff"]),
+        ("docs/bundles.md", &["text", "diff", "sh", "sh"]),
         ("docs/cli.md", &["sh"]),
         ("docs/configuration.md", &["jsonc"]),
+        ("docs/debugging.md", &["sh"; 6]),
         ("docs/embedding.md", &["rust", "rust"]),
         ("docs/opencl.md", &["c"]),
         ("docs/operating.md", &["text", "sh", "ini", "yaml"]),

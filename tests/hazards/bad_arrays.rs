@@ -145,3 +145,23 @@ fn results_agree_with_numpy() {
     );
     println!("{}", Ran::of(python.current_dir(site.path(""))).exits(0).stdout);
 }
+
+#[test]
+fn a_header_is_read_as_numpy_reads_it() {
+    let site = Site::new();
+    let sum_of = |header: &str| {
+        let data = [1.0_f32, 2.0].map(f32::to_le_bytes);
+        fs::write(site.path("x.npy"), with_header(2, header, data.as_flattened())).unwrap();
+        site.run(&["compute", "sum", "x.npy", "-o", "sum.npy", "--json"])
+    };
+    // Each of these has one more byte, its newline.
+    let [longest, too_long] =
+        [9999, 10_000].map(|len| format!("{:len$}", header("<f4", "False", &[2])));
+    for header in ["{u'descr': u'<f4', u'fortran_order': False, u'shape': (1L, 2L), }", &longest] {
+        sum_of(header).exits(0);
+        assert_eq!(read_npy::<f32>(&site.path("sum.npy")).1, [3.0]);
+    }
+    assert_mentions(&sum_of(&too_long).exits(1).json(), "over 10000 bytes");
+    let nested = format!("{{'x': {}{}{}}}", "{".repeat(6), "1,".repeat(4000), "}".repeat(6));
+    assert_mentions(&sum_of(&nested).exits(1).json(), "records");
+}

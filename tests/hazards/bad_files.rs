@@ -70,14 +70,14 @@ fn what_is_no_file_is_skipped_with_a_reason() {
     fs::create_dir(site.plugin("folder.so")).unwrap();
     fs::write(site.plugin(OsStr::from_bytes(b"caf\xe9.so")), CPlugin::new(1).bytes()).unwrap();
     let list = list(&site);
-    for name in
-        ["dangling.so", "loop.so", "unreadable.so", "fifo.so", "folder.so", "caf\u{fffd}.so"]
-    {
+    for name in ["dangling.so", "loop.so", "unreadable.so", "fifo.so", "folder.so"] {
         assert_eq!(code(listed(&list, name)), "unreadable", "{name}");
     }
-    assert_eq!(listed(&list, "libhotbay_cpu.so")["state"], "running");
+    for name in ["libhotbay_cpu.so", "caf\u{fffd}.so"] {
+        assert_eq!(listed(&list, name)["state"], "running", "{name}");
+    }
     let events = site.run(&["run", "--once", "--json"]).exits(0).events();
-    assert_eq!(events.iter().filter(|event| event["event"] == "rejected").count(), 6);
+    assert_eq!(events.iter().filter(|event| event["event"] == "rejected").count(), 5);
 }
 
 #[test]

@@ -146,3 +146,62 @@ fn the_config_decides_what_is_admitted() {
     );
     assert_eq!(code(listed(&list(&site), "libhotbay_cpu.so")), "missing-capability");
 }
+
+#[test]
+fn a_schema_whose_work_doubles_at_each_level_is_refused_however_it_refers() {
+    /// `level` makes a part from the part that refers to the next.
+    fn doubling(to: fn(usize) -> String, level: fn(Value) -> Value) -> Value {
+        let mut parts = json!({ "d 40": { "$anchor": "d40", "required": ["q"] } });
+        for n in 0..40 {
+            parts[format!("d {n}")] = level(json!({ "$ref": to(n + 1) }));
+            parts[format!("d {n}")]["$anchor"] = json!(format!("d{n}"));
+        }
+        json!({ "$ref": to(0), "$defs": parts })
+    }
+    let pointer = |n| format!("#/$defs/d%20{n}");
+    let deep = (0..40).fold(json!({}), |inner, _| json!({ "a": inner }));
+    let recursive = json!({ "properties": { "a": { "anyOf": [{ "$ref": "#" }, { "$ref": "#" }] } }, "required": ["q"] });
+    let cases = [
+        (doubling(pointer, |next| json!({ "anyOf": [next, next] })), json!({}), "bad-manifest"),
+        (
+            doubling(|n| format!("#d{n}"), |next| json!({ "allOf": [next, next] })),
+            json!({}),
+            "bad-manifest",
+        ),
+        (doubling(pointer, |next| json!({ "if": next, "else": next })), json!({}), "bad-manifest"),
+        (
+            doubling(pointer, |next| json!({ "allOf": [next], "unevaluatedProperties": false })),
+            json!({}),
+            "bad-manifest",
+        ),
+        // These double only with a config that is as deep.
+        (
+            doubling(
+                pointer,
+                |next| json!({ "properties": { "a": next }, "patternProperties": { "a": next } }),
+            ),
+            deep.clone(),
+            "bad-config",
+        ),
+        (recursive, deep, "bad-config"),
+    ];
+    let run = |schema: &Value, config: &Value| {
+        let site = Site::new();
+        site.install("libx.so", &CPlugin::new(1).manifest("config_schema", schema.clone()).bytes());
+        site.configure(json!({ "plugins": { "plain": { "config": config } } }));
+        // A runaway must not take the machine with it.
+        let limited = ["sh", "-c", r#"ulimit -v 4000000; exec "$0" "$@""#];
+        hotbay_test_support::Ran::of(
+            &mut site.wrapped(&limited, &["list", "--json", "--no-builtin"]),
+        )
+        .json()
+    };
+    for (schema, config, expected) in cases {
+        let printed = run(&schema, &config);
+        let refusal = printed.get(0).unwrap_or(&printed);
+        assert_eq!(code(refusal), expected, "{printed}");
+        assert_mentions(refusal, "more than 100000 steps");
+    }
+    let wide = doubling(pointer, |next| json!({ "properties": { "a": next, "b": next } }));
+    assert_eq!(run(&wide, &json!({ "a": { "b": {} } }))[0]["state"], "running");
+}

@@ -20,6 +20,8 @@ fn each_mistake_is_named_and_leaves_the_device_healthy() {
     let (kernel, square) = (compile(stream, &source), Matmul::new(2, 2, 2));
     // SAFETY: these are refused before they are compiled.
     let refused = |source: KernelSource| unsafe { stream.context().compile(&source) }.map(drop);
+    let (sum, other_rig) = (|| KernelSource::reduce(Reduction::Sum, ""), Rig::plain());
+    let elsewhere = other_rig.stream.upload(&[0.0_f32; 4]).unwrap();
     let mistakes = [
         (stream.add(&three, &four, &mut out), "a has 3 elements, and b has 4"),
         (stream.axpy(1.0, &three, &mut out), "x has 3"),
@@ -50,7 +52,10 @@ fn each_mistake_is_named_and_leaves_the_device_healthy() {
         (stream.launch(&kernel, Grid::new([1; 3], [1; 3]), args![]), "portable"),
         (refused(KernelSource::map("").output::<f32>("a b")), "cannot be called"),
         (refused(KernelSource::map("").output::<f32>("row")), "cannot be called"),
-        (refused(KernelSource::reduce(Reduction::Sum, "").input::<f32>("x")), "writes to 0"),
+        (refused(KernelSource::reduce(Reduction::Sum, "").input::<f32>("x")), "has no output"),
+        (refused(sum().output::<f32>("a").output::<f32>("b")), "one output, and this one has 2"),
+        (refused(sum().in_out::<f32>("a")), "nothing that is in-out"),
+        (stream.add(&elsewhere, &four, &mut out), "fix:0 of another `Host`"),
         (four.view().map(drop), "cannot be viewed"),
     ];
     for (outcome, words) in mistakes {

@@ -134,6 +134,27 @@ fn reductions_cover_rows_of_any_length() {
 }
 
 #[test]
+fn the_language_is_the_manuals() {
+    hotbay_test_support::assert_portable_language(&Rig::cpu().stream);
+}
+
+#[test]
+fn a_body_may_bring_its_own_functions_and_macros_even_of_the_listed_names() {
+    let rig = Rig::cpu();
+    for body in [
+        "#define max(a, b) (a + b)\nout = max(x, 3)",
+        "extern f64 remainder(f64, f64); out = remainder(x, 9) + _Generic(x, f32: 3, f64: 0)",
+        "typeof(x) __attribute__((noinline)) sum(typeof(x) a) { return a + 3; } out = sum(x)",
+        "#define MAKE(name) f32 name(f32 a) { return a + 3; }\nMAKE(more) out = more(x)",
+        "#define TWICE(n) for (int n = 0; n < 2; n++)\nTWICE(n) { out = 5; return; } out = 0",
+        "extern int abs(int); extern float fabsf(float); out = abs(-3) + fabsf(x)",
+        "float min(float a, float b) { if (a > 0) return a + b; return 0; } out = min(x, 3)",
+    ] {
+        assert_eq!(map::<f32, f32>(&rig.stream, body, &[2.0]), [5.0], "{body}");
+    }
+}
+
+#[test]
 fn an_error_quotes_the_compiler_and_the_body() {
     let rig = Rig::cpu();
     let source = KernelSource::map("out = 1;\nout = tnah(out)").output::<f32>("out");

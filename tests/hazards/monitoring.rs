@@ -164,6 +164,19 @@ fn slow_clients_block_nothing() {
 }
 
 #[test]
+fn a_client_that_drips_its_request_is_cut_off() {
+    let site = Site::new();
+    site.install("libx.so", &CPlugin::new(1).bytes());
+    let served = Served::start(&site, &[]);
+    let mut connection = TcpStream::connect(&served.address).unwrap();
+    connection.set_read_timeout(Some(std::time::Duration::from_millis(200))).unwrap();
+    connection.write_all(b"GET /status HTTP/1.1\r\nSlow: ").unwrap();
+    wait_until("the connection is closed", || {
+        connection.write_all(b"x").is_err() || connection.read(&mut [0]).is_ok_and(|len| len == 0)
+    });
+}
+
+#[test]
 fn counts_are_exact_and_survive_swaps_and_streams() {
     let rig = Rig::plain();
     let mut buffer = rig.stream.alloc::<u32>(100).unwrap();

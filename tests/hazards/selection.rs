@@ -45,6 +45,59 @@ fn devices_are_ranked_and_found_by_every_key() {
 }
 
 #[test]
+fn the_operators_priority_crosses_kinds_and_changes_live() {
+    let site = Site::new();
+    let of_kind = |id: &str, kind: &str, priority: i32| {
+        let device = json!([{ "kind": kind, "priority": priority, "pci_address": id.ends_with("gpu").then_some("0000:01:00.0") }]);
+        let build = Fixture::new(1).manifest("id", json!(id)).script("devices", device);
+        site.install(&format!("lib{id}.so"), &build.bytes());
+    };
+    for (id, kind, priority) in
+        [("gpu", "gpu", 0), ("any-gpu", "gpu", -1), ("npu", "npu", 9), ("cpu", "cpu", 0)]
+    {
+        of_kind(id, kind, priority);
+    }
+    let (host, mut events) = site.host();
+    for (id, priority, order) in [
+        ("npu", 0, ["gpu", "any-gpu", "cpu", "npu"]),
+        ("npu", 1, ["npu", "gpu", "any-gpu", "cpu"]),
+        ("any-gpu", 1, ["any-gpu", "gpu", "cpu", "npu"]),
+        ("gpu", -1, ["any-gpu", "cpu", "npu", "gpu"]),
+    ] {
+        site.configure(json!({ "plugins": { id: { "priority": priority } } }));
+        host.accelerators().refresh().unwrap();
+        let all = host.accelerators().list();
+        assert_eq!(Vec::from_iter(all.iter().map(|it| it.plugin())), order);
+        assert_eq!(host.accelerators().best().unwrap().plugin(), order[0]);
+    }
+    assert_eq!((events.all("fallback"), events.all("swapped")), (vec![], vec![]));
+
+    // A device still stands in for a GPU that is down, if that is ranked above it.
+    site.install(
+        "libdown.so",
+        &Fixture::gpu(1).manifest("id", json!("down")).fault("initialize", "no-driver").bytes(),
+    );
+    site.configure(json!({ "plugins": { "down": { "priority": 9 }, "cpu": { "priority": 5 } } }));
+    let fallback = events.expect_where("fallback", |event| event["device"] == "cpu:0");
+    assert!(fallback["reason"].as_str().unwrap().contains("no-driver"), "{fallback}");
+}
+
+#[test]
+fn among_equals_the_more_capable_device_wins_whatever_its_name() {
+    for id in ["acme", "zeta"] {
+        let site = Site::with_cpu();
+        let device = json!([{ "kind": "cpu", "capabilities": { "ops": ["add"] } }]);
+        site.install(
+            "libx.so",
+            &Fixture::new(1).manifest("id", json!(id)).script("devices", device).bytes(),
+        );
+        let (host, _) = site.host();
+        let ids: Vec<_> = host.accelerators().list().iter().map(|it| it.id()).collect();
+        assert_eq!(ids, ["cpu:0".to_owned(), format!("{id}:0")]);
+    }
+}
+
+#[test]
 fn criteria_pick_a_device_and_say_why_the_others_lost() {
     let site = zoo();
     let (host, _) = site.host();

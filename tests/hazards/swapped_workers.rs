@@ -1,7 +1,7 @@
 //! Swaps of isolated backends: between two workers, in place of a restart, and in or out of isolation.
 
 use hotbay::{Code, MemoryKind};
-use hotbay_test_support::{Brake, Fixture, Site, Traffic, signal};
+use hotbay_test_support::{Brake, Fixture, Site, Switch, Traffic, signal};
 use serde_json::json;
 
 use crate::unloading::mapped_here;
@@ -9,13 +9,15 @@ use crate::{Rig, quiet};
 
 #[test]
 fn a_swap_between_workers_copies_nothing_and_the_old_worker_can_write_no_more() {
-    let (rig, _) =
-        Rig::isolated(json!({}), |_| Fixture::new(1).fault("stop", "garbage-in-buffers"));
+    let vandal = |it: &Switch| Fixture::new(1).fault_while(it.path(), "stop", "garbage-in-buffers");
+    let (rig, switch) = Rig::isolated(json!({}), vandal);
+    let _on = switch.on();
     let (stock, traffic, first) =
         (rig.stock(), Traffic::on(&rig.host, "fix:0"), rig.status().worker_pid);
     rig.deploy(&Fixture::new(2));
     assert_eq!((rig.host.reload("fix").unwrap().bytes_copied, rig.answer()), (0, 2));
     traffic.finish();
+    switch.wait_for_arrival();
     rig.assert_intact(&stock);
     assert_ne!(rig.status().worker_pid, first);
     assert_eq!(rig.site.workers(), [rig.status().worker_pid.unwrap()]);
@@ -23,27 +25,48 @@ fn a_swap_between_workers_copies_nothing_and_the_old_worker_can_write_no_more() 
 
 #[test]
 fn a_build_that_is_refused_late_or_stopped_first_can_write_to_no_buffer_as_it_ends() {
-    let vandal = |answer| Fixture::new(answer).fault("drop", "garbage-in-buffers");
-    let (rig, _) = Rig::isolated(json!({}), |_| vandal(1));
+    let vandal = |answer, it: &Switch| {
+        Fixture::new(answer).fault_while(it.path(), "drop", "garbage-in-buffers")
+    };
+    let (rig, switch) = Rig::isolated(json!({}), |it| vandal(1, it));
+    let _on = switch.on();
     let (stock, frozen) = (rig.stock(), rig.stream.upload(&[4_u8; 10]).unwrap().freeze().unwrap());
     // This swap has mapped the buffers by the time that it finds a stream that does not drain.
     rig.site.configure(quiet(json!({ "drain_seconds": 0.05 })));
     let brake = Brake::on(&rig.new_stream());
-    rig.deploy(&vandal(2));
+    rig.deploy(&vandal(2, &switch));
     assert_eq!(*rig.host.reload("fix").unwrap_err().code(), Code::TIMEOUT);
     drop(brake);
 
     rig.site.configure(quiet(json!({})));
     rig.deploy(&Fixture::new(3).manifest("swap", json!("restart")));
     rig.host.reload("fix").unwrap();
+    hotbay_test_support::wait_until("both builds have tried", || switch.arrivals() == 2);
     rig.assert_intact(&stock);
     assert_eq!(rig.stream.download(&frozen).unwrap(), [4; 10]);
 }
 
 #[test]
+fn a_build_that_scribbles_while_it_is_given_the_buffers_spares_the_frozen_ones() {
+    let vandal =
+        |it: &Switch| Fixture::new(1).fault_while(it.path(), "import", "garbage-in-buffers");
+    let (mut rig, switch) = Rig::isolated(json!({}), vandal);
+    let plain = rig.stream.upload(&[1_u8; 100_000]).unwrap();
+    let frozen = [2_u8, 3].map(|it| rig.stream.upload(&[it; 100_000]).unwrap().freeze().unwrap());
+    let _on = switch.on();
+    rig.kill_worker();
+    assert_eq!(rig.stream.download(&plain).unwrap()[0], 0xA5);
+    assert!(
+        frozen
+            .iter()
+            .zip(2..)
+            .all(|(it, value)| rig.stream.download(it).unwrap() == [value; 100_000])
+    );
+}
+
+#[test]
 fn a_swap_cures_a_backend_that_has_no_worker() {
-    let build =
-        |it: &hotbay_test_support::Switch| Fixture::new(1).fault_while(it.path(), "start", "abort");
+    let build = |it: &Switch| Fixture::new(1).fault_while(it.path(), "start", "abort");
     let (mut rig, switch) = Rig::isolated(json!({}), build);
     let (stock, _event, _broken) = (rig.stock(), rig.stream.record().unwrap(), switch.on());
     rig.stream.synchronize().unwrap();

@@ -10,6 +10,7 @@ mod missing_driver;
 mod native_kernels;
 mod ranking;
 mod slow_work;
+mod stolen_signals;
 mod swap_under_load;
 mod wrong_answers;
 

@@ -58,6 +58,14 @@ fn rows_of_every_length(stream: &Stream) {
 
 #[test]
 #[ignore = "needs PoCL"]
+fn the_language_is_the_manuals() {
+    let site = site_with(json!({}));
+    let (host, _) = host(&site);
+    hotbay_test_support::assert_portable_language(&stream_on(&host, "opencl:0"));
+}
+
+#[test]
+#[ignore = "needs PoCL"]
 fn products_maps_and_reductions_are_right_across_tiles_and_groups() {
     for size in [1, 256] {
         let site = site_with(json!({ "work_group_size": size }));

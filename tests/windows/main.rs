@@ -2,6 +2,7 @@
 
 mod authors;
 mod bad_files;
+mod bundles;
 mod computing;
 mod deployment;
 mod wine;

@@ -12,12 +12,14 @@ use std::time::Duration;
 use hotbay_plugin_api::abi;
 use libloading::Library;
 
+use super::libraries;
 use super::services::Services;
 use super::sinks::call_waiting;
 use super::staging::Staged;
 use super::tables::Tables;
-use crate::catalog::Sibling;
+use crate::catalog::{Sibling, library_defect};
 use crate::error::{Code, Error, Result};
+use crate::modules::loaded_modules;
 use crate::time_limit::TimeLimit;
 
 /// How long a plugin's threads get to end by themselves.
@@ -44,14 +46,24 @@ impl Image {
         })
     }
 
-    pub(crate) fn staged(id: &str, staged: Arc<Staged>, siblings: &[Sibling]) -> Result<Self> {
-        Ok(Self { _staged: Some(staged.clone()), ..Self::open(id, staged.path(), siblings)? })
+    pub(crate) fn staged(id: &str, staged: Arc<Staged>) -> Result<Self> {
+        let image = Self::open(id, staged.path(), staged.siblings())?;
+        Ok(Self { _staged: Some(staged), ..image })
     }
 
     /// `path` must be a private copy that was admitted: opening it runs its code.
     pub(crate) fn open(id: &str, path: &Path, siblings: &[Sibling]) -> Result<Self> {
-        // SAFETY: the operator trusts the files in the plugin directories, and this one is whole.
-        let library = ManuallyDrop::new(unsafe { system::open(path, siblings) }?);
+        // Mapping a library that is cut off would end the process.
+        if let Some(error) = defect_among(siblings, &Code::TRUNCATED) {
+            return Err(error);
+        }
+        let before = loaded_modules();
+        // SAFETY: the operator trusts the files in the plugin directories, and these are whole.
+        let library = unsafe { system::open(path, &libraries::note(id, siblings)) };
+        // The loader passes over a library for another processor, and calls it missing.
+        let foreign = || defect_among(siblings, &Code::WRONG_ARCHITECTURE);
+        let library = ManuallyDrop::new(library.map_err(|error| foreign().unwrap_or(error))?);
+        libraries::note_the_systems(id, path, siblings, &before);
         // SAFETY: a plugin's entry point has this signature and keeps the ABI's contract. The
         // library is closed only by `close`, which takes the tables with it.
         let tables = unsafe {
@@ -101,4 +113,17 @@ impl Image {
         unsafe { ManuallyDrop::drop(&mut self.services) };
         Ok(())
     }
+}
+
+/// The error for a library whose defect has this `code`, unless a sound one of its name is linked.
+fn defect_among(siblings: &[Sibling], code: &Code) -> Option<Error> {
+    siblings.iter().filter(|it| it.is_needed()).find_map(|sibling| {
+        let defect = library_defect(&sibling.bytes).filter(|defect| defect.code() == code)?;
+        let is_spare = |it: &Sibling| it.is_linked && it.name == sibling.name && it != sibling;
+        if *code != Code::TRUNCATED && siblings.iter().any(is_spare) {
+            return None;
+        }
+        let message = format!("it needs {}, and {defect}", sibling.path.display());
+        Some(Error::new(Code::MISSING_DEPENDENCY, message, defect.help()))
+    })
 }

@@ -1,10 +1,13 @@
 //! A plugin's tables with nothing above them, for tools that test plugins.
 
 use std::path::Path;
+use std::sync::Arc;
 
 use hotbay_plugin_api::abi;
+use parking_lot::Mutex;
 
 use super::Image;
+use super::services::Services;
 use super::tables::Tables;
 use crate::catalog::Plugin;
 use crate::error::{Error, Result};
@@ -42,7 +45,7 @@ unsafe impl Send for RawPlugin {}
 unsafe impl Sync for RawPlugin {}
 
 impl RawPlugin {
-    /// Loads the file where it is, with no probe, for the rest of the process's life.
+    /// Loads the file or the bundle where it is, with no probe, for the rest of the process's life.
     ///
     /// # Safety
     ///
@@ -51,8 +54,12 @@ impl RawPlugin {
     pub unsafe fn load(file: impl AsRef<Path>) -> Result<Self> {
         let file = file.as_ref();
         let path = std::path::absolute(file).map_err(|error| Error::unreadable(file, &error))?;
-        let image = Image::open(&Plugin::read(file)?.manifest.id, &path, &[])
+        let (plugin, library) = (Plugin::read(&path)?, Plugin::library_of(&path)?);
+        let image = Image::open(&plugin.manifest.id, &library, plugin.siblings())
             .map_err(|error| error.about(file.display()))?;
+        // A leak checker must find a pointer to what is kept on purpose.
+        static KEPT: Mutex<Vec<Arc<Services>>> = Mutex::new(Vec::new());
+        KEPT.lock().push(Arc::clone(&image.services));
         let Tables {
             lifecycle, device, ops, kernel, handover, native, fence, pool, import, ..
         } = image.tables;

@@ -6,7 +6,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::staging::Staged;
-use crate::catalog::Sibling;
 use crate::error::Error;
 use crate::probe::ProbeCommand;
 
@@ -16,7 +15,6 @@ pub(crate) struct WorkerTerms {
     pub(crate) id: String,
     /// The built-in CPU backend has no copy.
     pub(crate) staged: Option<Arc<Staged>>,
-    pub(crate) siblings: Vec<Sibling>,
     pub(crate) limits: Limits,
     /// It is called on the instance's own thread, and must not call the instance.
     pub(crate) notify: Box<dyn Fn(Notice) + Send + Sync>,

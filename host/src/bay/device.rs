@@ -177,6 +177,12 @@ impl Device {
     #[cold]
     fn foreign(&self, owner: &Self, what: &str) -> Error {
         let (ours, theirs) = (self.id(), owner.id());
+        // All the devices of one backend in one host share an alarm.
+        if self.plugin == owner.plugin && !Arc::ptr_eq(&self.alarm, &owner.alarm) {
+            let message = format!("this call's {what} belongs to {theirs} of another `Host`");
+            let help = format!("make the {what} on the host that uses it, or share one host");
+            return Error::invalid(message, help);
+        }
         let message =
             format!("this call is for {ours}, and its {what} belongs to another device, {theirs}");
         Error::invalid(message, format!("make the {what} on the device that uses it"))

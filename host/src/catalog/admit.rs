@@ -25,6 +25,11 @@ impl Candidate {
         self.plugin.sha256() == other.plugin.sha256()
     }
 
+    /// For two that have the same code. A bundle's hash covers its libraries, and a file's does not.
+    pub(crate) fn has_libraries_of(&self, other: &Self) -> bool {
+        self.plugin.is_bundle() || self.plugin.siblings() == other.plugin.siblings()
+    }
+
     /// Whether what one of them did, the other would do.
     pub(crate) fn is_same_as(&self, other: &Self) -> bool {
         // Probation has no say in whether a build gets in.
@@ -32,7 +37,7 @@ impl Candidate {
         self.has_code_of(other)
             && rules == other.rollout
             && (&self.config, &self.requires) == (&other.config, &other.requires)
-            && self.plugin.siblings() == other.plugin.siblings()
+            && self.has_libraries_of(other)
     }
 
     /// Fails unless `can` has all that the config requires.
@@ -54,6 +59,8 @@ pub(crate) enum Refusal {
     /// The config or the policy wants no such backend.
     Disabled,
     Rejected(Error),
+    /// It is no plugin, but a library that a plugin links.
+    Library,
     /// Its section of the config does not match its schema.
     Config(Vec<Problem>),
 }
@@ -61,7 +68,7 @@ pub(crate) enum Refusal {
 impl Refusal {
     pub(crate) fn error(&self, plugin: Option<&Plugin>) -> Option<Error> {
         match (self, plugin) {
-            (Self::Disabled, _) => None,
+            (Self::Disabled | Self::Library, _) => None,
             (Self::Rejected(error), _) => Some(error.clone()),
             (Self::Config(problems), Some(plugin)) => {
                 Some(Problem::refusal(problems).about(plugin.subject()))
@@ -75,6 +82,7 @@ impl Refusal {
 pub(crate) fn config_of(plugin: &Plugin, settings: &Settings) -> Result<Value, Vec<Problem>> {
     let id = &plugin.manifest.id;
     let mut config = Value::Object(settings.plugin(id).config);
+    plugin.schema.fill_timeouts(&mut config, settings.timeout_seconds.get());
     let problems =
         plugin.schema.apply(&mut config, &settings.base, &format!("/plugins/{id}/config"));
     if problems.is_empty() { Ok(config) } else { Err(problems) }

@@ -1,11 +1,13 @@
 //! Finds the manifest in a shared library, reading only the few parts that it needs.
 
 use std::io::{Read, Seek};
+use std::path::Path;
 
 use object::{ReadCache, ReadRef};
 
 use super::{elf, pe};
 use crate::error::{Code, Error, Result};
+use crate::file::open_regular;
 
 /// The largest plugin file, in bytes.
 const MOST_FILE_BYTES: u64 = 4 << 30;
@@ -26,8 +28,57 @@ pub(super) struct Binary {
 #[derive(Clone, Debug, Default)]
 pub(super) struct Needs {
     pub(super) libraries: Vec<String>,
-    /// Folders relative to the file's own.
-    pub(super) beside: Vec<String>,
+    /// As the file spells them, with `$ORIGIN` for its own folder.
+    pub(super) search_path: Vec<String>,
+    /// The loader looks in `LD_LIBRARY_PATH` first.
+    pub(super) yields_to_environment: bool,
+}
+
+impl Needs {
+    /// Whether the file says where to find any library, and does not leave them all to the system.
+    pub(super) fn may_be_beside(&self) -> bool {
+        !self.search_path.is_empty() || self.libraries.iter().any(|name| name.contains('/'))
+    }
+}
+
+/// Hidden files are how `rsync` and others write before they rename, so they do not count.
+pub(crate) fn is_library(path: &Path) -> bool {
+    let name = path.file_name().unwrap_or_default().to_string_lossy().to_ascii_lowercase();
+    let unversioned = name.trim_end_matches(|c: char| c.is_ascii_digit() || c == '.');
+    let versioned = unversioned.ends_with(".so") && name[unversioned.len()..].starts_with('.');
+    !name.starts_with('.')
+        && (versioned || [".so", ".dll", ".dylib"].iter().any(|end| name.ends_with(end)))
+}
+
+/// [`read`], for a library that a plugin brings. An empty one is still being copied.
+pub(super) fn read_file(path: &Path) -> Result<Binary> {
+    let unreadable = |error| Error::unreadable(path, &error);
+    let file = open_regular(path).map_err(unreadable)?;
+    let len = file.metadata().map_err(unreadable)?.len();
+    within(len, 0, 1)?;
+    read(file, len)
+}
+
+/// Why the loader cannot be given this library, if its header shows that.
+pub(crate) fn library_defect(path: &Path) -> Option<Error> {
+    let known = [Code::TRUNCATED, Code::WRONG_ARCHITECTURE];
+    read_file(path).err().filter(|error| known.contains(error.code()))
+}
+
+/// The names of the library's data that the loader shares with every other library that has them.
+pub(crate) fn unique_symbols(path: &Path) -> Vec<String> {
+    symbols(path, elf::Symbols::Unique)
+}
+
+/// Whether the library may find out where it is, or load another by its own run path.
+pub(super) fn may_look_around(path: &Path) -> bool {
+    let ways = ["dladdr", "dladdr1", "dlinfo", "dlopen", "dlmopen"];
+    symbols(path, elf::Symbols::Imported).iter().any(|name| ways.contains(&name.as_str()))
+}
+
+fn symbols(path: &Path, which: elf::Symbols) -> Vec<String> {
+    let file = open_regular(path).ok().filter(|_| cfg!(unix));
+    file.and_then(|file| elf::symbols(&ReadCache::new(file), which).ok()).unwrap_or_default()
 }
 
 /// Reads a library, having checked that all of it is there: mapping a cut-off file kills the
@@ -115,4 +166,21 @@ pub(super) fn foreign(platform: &str) -> Error {
     use std::env::consts::{ARCH, OS};
     let help = format!("use the plugin's build for {OS} on {ARCH}");
     Error::new(Code::WRONG_ARCHITECTURE, format!("it is built for {platform}"), help)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_finished_libraries_are_looked_at() {
+        for name in ["libx.so", "libx.so.1", "libx.so.1.20.3", "X.DLL", "x-1.2.so"] {
+            assert!(is_library(Path::new(name)), "{name}");
+        }
+        for name in
+            ["libx.so.tmp", "libx.so~", ".libx.so.Ab12", ".x.so", "libx.d", "x.so1", "..data"]
+        {
+            assert!(!is_library(Path::new(name)), "{name}");
+        }
+    }
 }

@@ -87,11 +87,26 @@ fn needs<'a, R: ReadRef<'a>>(
             needs.libraries.push(text.into_owned());
             continue;
         }
-        let beside = text
-            .split(':')
-            .filter_map(|dir| dir.strip_prefix("$ORIGIN").or(dir.strip_prefix("${ORIGIN}")));
-        needs.beside.extend(beside.map(|dir| dir.trim_start_matches('/').to_owned()));
-        needs.beside.truncate(MOST_NEEDS);
+        needs.yields_to_environment |= entry.d_tag(LE) == elf::DT_RUNPATH;
+        needs.search_path.extend(text.split(':').map(str::to_owned));
+        needs.search_path.truncate(MOST_NEEDS);
     }
     Ok(needs)
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Symbols {
+    /// GCC gives this binding to the statics of C++'s inline functions and templates.
+    Unique,
+    Imported,
+}
+
+pub(super) fn symbols<'a>(data: impl ReadRef<'a>, which: Symbols) -> object::Result<Vec<String>> {
+    let symbols = Header::parse(data)?.sections(LE, data)?.symbols(LE, data, elf::SHT_DYNSYM)?;
+    let wanted = symbols.iter().filter(|symbol| match which {
+        Symbols::Unique => symbol.st_bind() == elf::STB_GNU_UNIQUE,
+        Symbols::Imported => symbol.st_shndx.get(LE) == elf::SHN_UNDEF,
+    });
+    let names = wanted.filter_map(|symbol| symbols.symbol_name(LE, symbol).ok());
+    Ok(names.map(|name| String::from_utf8_lossy(name).into_owned()).collect())
 }

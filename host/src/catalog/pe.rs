@@ -67,7 +67,8 @@ pub(super) fn read<'a>(data: impl ReadRef<'a>, len: u64) -> Result<Binary> {
         // The host has the loader look in the plugin's own folder first.
         needs: Needs {
             libraries: libraries.transpose()?.unwrap_or_default(),
-            beside: vec![String::new()],
+            search_path: vec!["$ORIGIN".to_owned()],
+            yields_to_environment: false,
         },
     })
 }

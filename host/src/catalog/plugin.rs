@@ -7,13 +7,13 @@ use std::sync::Arc;
 
 use hotbay_plugin_api::{Manifest, abi};
 use serde_json::Value;
-use sha2::{Digest, Sha256};
 
 use super::binary::{self, Needs};
+use super::bundle::{Bundle, is_bundle};
 use super::siblings::{self, Sibling};
 use crate::config::{MOST_DEPTH, Schema, decode};
 use crate::error::{Code, Error, Result};
-use crate::file::open_regular;
+use crate::file::{open_regular, sha256_of};
 use crate::observe::Build;
 
 #[derive(Clone, Debug)]
@@ -32,34 +32,72 @@ pub(crate) enum Origin {
         bytes: PathBuf,
         sha256: String,
         siblings: Vec<Sibling>,
+        /// If `path` is a bundle, where the plugin's library is within it.
+        in_bundle: Option<PathBuf>,
     },
     BuiltIn(abi::Query),
 }
 
 /// Reads a plugin's manifest as its author wrote it, running none of the file's code.
 ///
-/// It fails as a scan would for a file that is no valid plugin for this machine.
+/// `path` is a library or a bundle. It fails as a scan would for one that is no valid plugin for this
+/// machine.
 pub fn inspect(path: impl AsRef<Path>) -> Result<Value> {
     let path = path.as_ref();
-    let mut file = open_regular(path).map_err(|error| Error::unreadable(path, &error))?;
+    let library = Plugin::library_of(path)?;
+    let mut file = open_regular(&library).map_err(|error| Error::unreadable(&library, &error))?;
     let checked = read_manifest(&mut file).and_then(|(json, _)| check(&json).map(|_| json));
     checked.map_err(|error| error.about(path.display()))
 }
 
 impl Plugin {
+    /// Reads a library or a bundle.
     pub(crate) fn read(path: &Path) -> Result<Self> {
+        let read = if is_bundle(path) { Self::read_bundle(path) } else { Self::read_file(path) };
+        read.map_err(|error| error.about(path.display()))
+    }
+
+    fn read_file(path: &Path) -> Result<Self> {
         let unreadable = |error: io::Error| Error::unreadable(path, &error);
         let mut file = open_regular(path).map_err(unreadable)?;
-        let (json, needs) =
-            read_manifest(&mut file).map_err(|error| error.about(path.display()))?;
-        let (manifest, schema) = check(&json).map_err(|error| error.about(path.display()))?;
-        let mut hash = Sha256::new();
-        file.rewind().map_err(unreadable)?;
-        io::copy(&mut io::BufReader::with_capacity(1 << 16, file), &mut hash)
-            .map_err(unreadable)?;
-        let (path, sha256) = (path.to_owned(), format!("{:x}", hash.finalize()));
-        let origin = Origin::File { bytes: path.clone(), path, sha256, siblings: Vec::new() };
+        let (json, needs) = read_manifest(&mut file)?;
+        let (manifest, schema) = check(&json)?;
+        let sha256 = file.rewind().and_then(|()| sha256_of(file)).map_err(unreadable)?;
+        let (path, siblings) = (path.to_owned(), Vec::new());
+        let origin = Origin::File { bytes: path.clone(), path, sha256, siblings, in_bundle: None };
         Ok(Self { manifest, schema, origin, needs })
+    }
+
+    fn read_bundle(path: &Path) -> Result<Self> {
+        let bundle = Bundle::list(path)?;
+        let library = bundle.find_plugin()?;
+        let mut file = open_regular(&path.join(library))
+            .map_err(|error| Error::unreadable(&path.join(library), &error))?;
+        let (json, needs) = read_manifest(&mut file)?;
+        let (manifest, schema) = check(&json)?;
+        let contents = bundle.contents(manifest.sealed_bundle)?;
+        let mut siblings = siblings::of_bundle((path, library), &needs, bundle.libraries());
+        let around = contents.hash_around(library);
+        for sibling in siblings.iter_mut().filter(|it| binary::may_look_around(&it.path)) {
+            sibling.surroundings = Some(around.clone());
+        }
+        let origin = Origin::File {
+            path: path.to_owned(),
+            bytes: path.to_owned(),
+            sha256: contents.sha256(),
+            siblings,
+            in_bundle: Some(library.to_owned()),
+        };
+        Ok(Self { manifest, schema, origin, needs })
+    }
+
+    /// The library that has the manifest: `path` itself, unless that is a bundle.
+    pub(crate) fn library_of(path: &Path) -> Result<PathBuf> {
+        if !is_bundle(path) {
+            return Ok(path.to_owned());
+        }
+        let find = || Ok(path.join(Bundle::list(path)?.find_plugin()?));
+        find().map_err(|error: Error| error.about(path.display()))
     }
 
     pub(crate) fn built_in(manifest: &str, query: abi::Query) -> Result<Self> {
@@ -72,18 +110,19 @@ impl Plugin {
     pub(crate) fn imagined(manifest: &Value, path: &str, sha256: &str) -> Self {
         let (manifest, schema) = check(manifest).unwrap();
         let (path, sha256) = (PathBuf::from(path), sha256.to_owned());
-        let origin = Origin::File { bytes: path.clone(), path, sha256, siblings: Vec::new() };
+        let (siblings, in_bundle) = Default::default();
+        let origin = Origin::File { bytes: path.clone(), path, sha256, siblings, in_bundle };
         Self { manifest, schema, origin, needs: Needs::default() }
     }
 
     /// The same plugin, with the libraries that are beside it now.
     pub(crate) fn with_siblings(self: &Arc<Self>) -> Arc<Self> {
-        if self.needs.beside.is_empty() {
+        if self.is_bundle() || !self.needs.may_be_beside() {
             return self.clone();
         }
         let mut plugin = Self::clone(self);
         if let Origin::File { path, siblings, .. } = &mut plugin.origin {
-            *siblings = siblings::find(path, &self.needs);
+            *siblings = siblings::of_file(path, &self.needs);
         }
         Arc::new(plugin)
     }
@@ -109,6 +148,10 @@ impl Plugin {
         if let Origin::File { siblings, .. } = &self.origin { siblings } else { &[] }
     }
 
+    pub(crate) fn is_bundle(&self) -> bool {
+        matches!(self.origin, Origin::File { in_bundle: Some(_), .. })
+    }
+
     /// Whether it is the built-in backend that has this manifest.
     pub(crate) fn is_built_from(&self, manifest: &str) -> bool {
         let is_its = |manifest: Manifest| manifest == *self.manifest;
@@ -122,7 +165,8 @@ impl Plugin {
 
     pub(crate) fn build(&self) -> Build {
         let (path, sha256) = (self.path().map(Path::to_owned), self.sha256().map(str::to_owned));
-        Build { path, version: self.manifest.version.clone(), sha256 }
+        let version = self.manifest.version.clone();
+        Build { path, version, sha256, foreign_libraries: Vec::new() }
     }
 
     /// What messages call it.

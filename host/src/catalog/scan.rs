@@ -4,15 +4,29 @@ use std::collections::{HashMap, HashSet};
 use std::fs::{self, Metadata};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use super::Plugin;
+use super::binary::is_library;
+use super::bundle::{Bundle, incomplete, is_bundle};
 use crate::error::{Code, Error, Result};
 use crate::file::{Stamp, check_not_world_writable};
 
+/// A bundle with no seal counts as whole only once nothing in it has changed for this long.
+const SETTLING: Duration = Duration::from_secs(1);
+
+/// What has been read, and what the file or bundle looked like then.
+type Known = HashMap<PathBuf, (Look, Result<Arc<Plugin>>)>;
+
 #[derive(Default)]
 pub(crate) struct Scanner {
-    known: HashMap<PathBuf, (Stamp, Result<Arc<Plugin>>)>,
+    known: Known,
+}
+
+#[derive(PartialEq)]
+enum Look {
+    File(Stamp),
+    Bundle(Bundle),
 }
 
 pub(super) struct Found {
@@ -25,6 +39,8 @@ pub(super) struct Found {
 pub(super) struct Scan {
     pub(super) files: Vec<Found>,
     pub(super) unreadable: Vec<(PathBuf, Error)>,
+    /// Every folder of every bundle.
+    pub(super) bundle_folders: Vec<PathBuf>,
 }
 
 impl Scanner {
@@ -50,93 +66,84 @@ impl Scanner {
                     continue;
                 }
                 let plugin = found.and_then(|(stamp, metadata)| {
-                    check_name(&path)?;
-                    if !allow_world_writable {
-                        check_writers(&path, &metadata)?;
+                    let look = match is_bundle(&path) {
+                        true => Look::Bundle(Bundle::list(&path).inspect_err(|_| {
+                            scan.bundle_folders.push(path.clone());
+                        })?),
+                        false => Look::File(stamp),
+                    };
+                    if let Look::Bundle(bundle) = &look {
+                        scan.bundle_folders.extend(bundle.folders());
                     }
-                    self.read(&path, stamp, earlier.remove(&path))
+                    if !allow_world_writable {
+                        check_writers(&path, &metadata, &look)?;
+                    }
+                    self.read(&path, look, &mut earlier)
                 });
-                scan.files.push(Found {
-                    path,
-                    stamp,
-                    plugin: plugin.map(|plugin| plugin.with_siblings()),
-                });
+                let plugin = plugin.map(|plugin| plugin.with_siblings());
+                let plugin = plugin.map_err(|error| error.about(path.display()));
+                scan.files.push(Found { path, stamp, plugin });
             }
         }
         scan
     }
 
-    fn read(
-        &mut self,
-        path: &Path,
-        stamp: Stamp,
-        earlier: Option<(Stamp, Result<Arc<Plugin>>)>,
-    ) -> Result<Arc<Plugin>> {
-        let (plugin, keep) = match earlier {
-            Some((same, plugin)) if same == stamp => (plugin, true),
+    fn read(&mut self, path: &Path, look: Look, earlier: &mut Known) -> Result<Arc<Plugin>> {
+        let (plugin, keep) = match earlier.remove(path) {
+            Some((same, plugin)) if same == look => (plugin, true),
             _ => {
                 tracing::debug!(?path, "reading a plugin file");
-                let fresh = stamp.is_fresh_at(SystemTime::now());
+                let is_fresh = match &look {
+                    Look::File(stamp) => stamp.is_fresh_at(SystemTime::now()),
+                    Look::Bundle(bundle) => {
+                        wait_until_settled(path, bundle)?;
+                        bundle.stamps().any(|stamp| stamp.is_fresh_at(SystemTime::now()))
+                    }
+                };
                 let plugin = Plugin::read(path).map(Arc::new);
+                if let Look::Bundle(bundle) = &look {
+                    check_unchanged(path, bundle)?;
+                }
                 let passing = plugin.as_ref().is_err_and(|error| *error.code() == Code::UNREADABLE);
-                (plugin, !fresh && !passing)
+                (plugin, !is_fresh && !passing)
             }
         };
         if keep {
-            self.known.insert(path.to_owned(), (stamp, plugin.clone()));
+            self.known.insert(path.to_owned(), (look, plugin.clone()));
         }
         plugin
     }
 }
 
+/// Nothing but time tells that an unsealed bundle's last file has arrived. The scan waits, and does
+/// not come back later, so that a host that has just started does not pass the bundle over.
+fn wait_until_settled(path: &Path, bundle: &Bundle) -> Result<()> {
+    let Some(changed) = bundle.last_change().filter(|_| !bundle.is_sealed()) else { return Ok(()) };
+    // A file server's clock may be ahead of this one.
+    std::thread::sleep(SETTLING.saturating_sub(changed.elapsed().unwrap_or_default()));
+    check_unchanged(path, bundle)
+}
+
+fn check_unchanged(path: &Path, bundle: &Bundle) -> Result<()> {
+    if Bundle::list(path)? == *bundle { Ok(()) } else { Err(incomplete("it is being written")) }
+}
+
 fn list(dir: &Path) -> std::io::Result<Vec<PathBuf>> {
     let mut paths =
         fs::read_dir(dir)?.map(|entry| Ok(entry?.path())).collect::<std::io::Result<Vec<_>>>()?;
-    paths.retain(|path| is_library(path));
+    paths.retain(|path| is_library(path) || is_bundle(path));
     paths.sort();
     Ok(paths)
 }
 
-/// Hidden files are how `rsync` and others write before they rename, so they do not count.
-pub(crate) fn is_library(path: &Path) -> bool {
-    let name = path.file_name().unwrap_or_default().to_string_lossy().to_ascii_lowercase();
-    let unversioned = name.trim_end_matches(|c: char| c.is_ascii_digit() || c == '.');
-    let versioned = unversioned.ends_with(".so") && name[unversioned.len()..].starts_with('.');
-    !name.starts_with('.')
-        && (versioned || [".so", ".dll", ".dylib"].iter().any(|end| name.ends_with(end)))
-}
-
-fn check_name(path: &Path) -> Result<()> {
-    match path.file_name().unwrap_or_default().to_str() {
-        Some(_) => Ok(()),
-        None => Err(Error::new(Code::UNREADABLE, "its name is not UTF-8", "rename it")
-            .about(path.display())),
-    }
-}
-
 /// Whoever can write to the file, or to a folder that holds it, can run code as this process.
-fn check_writers(path: &Path, metadata: &Metadata) -> Result<()> {
-    let target = path.is_symlink().then(|| path.canonicalize().ok()).flatten();
-    let folders = [Some(path), target.as_deref()].into_iter().filter_map(|end| end?.parent());
-    let file = metadata.is_file().then_some((path, "it"));
-    (file.into_iter().chain(folders.map(|dir| (dir, "its folder"))))
-        .try_for_each(|(place, what)| check_not_world_writable(place, what))
-        .map_err(|error| error.about(path.display()))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_finished_libraries_are_looked_at() {
-        for name in ["libx.so", "libx.so.1", "libx.so.1.20.3", "X.DLL", "x-1.2.so"] {
-            assert!(is_library(Path::new(name)), "{name}");
-        }
-        for name in
-            ["libx.so.tmp", "libx.so~", ".libx.so.Ab12", ".x.so", "libx.d", "x.so1", "..data"]
-        {
-            assert!(!is_library(Path::new(name)), "{name}");
-        }
+fn check_writers(path: &Path, metadata: &Metadata, look: &Look) -> Result<()> {
+    match look {
+        Look::Bundle(bundle) => bundle.check_writers()?,
+        Look::File(_) if metadata.is_file() => check_not_world_writable(path, "it")?,
+        Look::File(_) => {}
     }
+    let target = path.is_symlink().then(|| path.canonicalize().ok()).flatten();
+    let mut folders = [Some(path), target.as_deref()].into_iter().filter_map(|end| end?.parent());
+    folders.try_for_each(|dir| check_not_world_writable(dir, "its folder"))
 }

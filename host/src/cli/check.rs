@@ -38,7 +38,7 @@ pub use rig::Rig;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The plugin
+    /// The plugin, or its bundle
     file: PathBuf,
     /// Run only these groups, after the manifest and loading
     #[arg(long, value_name = "GROUP", value_delimiter = ',')]
@@ -53,9 +53,12 @@ pub struct Args {
     /// Also run random cases on several streams of each device, for this long
     #[arg(long, value_name = "SECONDS", value_parser = clap::value_parser!(u32).range(1..))]
     soak: Option<u32>,
+    /// Run only this check or group, such as memory/fill, and in this process, for a debugger
+    #[arg(long, value_name = "NAME", conflicts_with = "only")]
+    here: Option<String>,
     /// Be the child that runs one group, as its standard input asks
-    #[arg(long, hide = true)]
-    child: bool,
+    #[arg(long, hide = true, value_name = "SCRATCH")]
+    child: Option<PathBuf>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum, Serialize, Deserialize)]
@@ -83,6 +86,12 @@ impl Group {
         format!("{self:?}").to_lowercase()
     }
 
+    /// The group of the check that has this name.
+    fn of(check: &str) -> Result<Self> {
+        let group = check.split('/').next().unwrap_or_default();
+        Self::from_str(group, false).map_err(|_| no_such_check(check))
+    }
+
     fn run(self, subject: &Subject, report: &Reporter) {
         let suite = match self {
             Self::Load => return hosted::load(subject, report),
@@ -107,11 +116,14 @@ impl Group {
 /// The plugin under test.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Subject {
+    /// It passes to a child among its arguments, as does `scratch`, since it need not be UTF-8.
+    #[serde(skip)]
     file: PathBuf,
     manifest: Manifest,
     /// Its settings, with their defaults.
     config: Value,
     /// A folder that is removed when the suite ends.
+    #[serde(skip)]
     scratch: PathBuf,
     timeout: Duration,
     /// The large cases are left out.
@@ -143,9 +155,10 @@ pub fn on_bare_device<T>(
 }
 
 pub fn run(builder: &Builder, args: &Args, out: &Output) -> Outcome {
-    if args.child {
-        child::serve();
+    if let Some(scratch) = &args.child {
+        child::serve(&args.file, scratch);
     }
+    let here = args.here.as_deref().map(|name| Group::of(name).map(|it| (it, name))).transpose()?;
     let mut checks = Vec::new();
     let mut record = |group: &str, found: Vec<Check>| {
         if !out.json {
@@ -178,18 +191,24 @@ pub fn run(builder: &Builder, args: &Args, out: &Output) -> Outcome {
         _ => None,
     };
     let mut subject = subject.as_ref();
-    let is_wanted =
-        |group: &Group| *group == Group::Load || args.only.is_empty() || args.only.contains(group);
+    let is_wanted = |group: &Group| match here {
+        Some((named, _)) => *group == named,
+        None => *group == Group::Load || args.only.is_empty() || args.only.contains(group),
+    };
     let groups = Group::value_variants().iter().copied().filter(is_wanted);
     for group in groups.chain(args.soak.map(|_| Group::Soak)) {
         let name = group.name();
-        let found = match subject {
-            Some(subject) => {
+        let found = match (subject, here) {
+            (Some(subject), Some((_, check))) => {
+                let found = child::run_here(group, check, subject).map_err(no_child)?;
+                Some(found).filter(|found| !found.is_empty()).ok_or_else(|| no_such_check(check))?
+            }
+            (Some(subject), None) => {
                 let progress = Progress::new();
                 progress.show(&format!("checking {name}"));
                 child::run(group, subject).map_err(no_child)?
             }
-            None => vec![Check::new(&name, None, report::skip("the plugin does not load"))],
+            (None, _) => vec![Check::new(&name, None, report::skip("the plugin does not load"))],
         };
         if !record(&name, found) && group == Group::Load {
             subject = None;
@@ -205,6 +224,11 @@ pub fn run(builder: &Builder, args: &Args, out: &Output) -> Outcome {
         out.line(format!("{passed} passed, {failed} failed, {skipped} skipped"));
     }
     Ok(failed == 0)
+}
+
+fn no_such_check(name: &str) -> Error {
+    let message = format!("there is no check {name}; `hotbay check --json` lists them all");
+    Error::new(Code::INVALID_ARGUMENT, message, crate::USAGE)
 }
 
 fn no_child(cause: std::io::Error) -> Error {

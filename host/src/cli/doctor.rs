@@ -2,7 +2,8 @@
 
 mod machine;
 
-use std::path::PathBuf;
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use hotbay::{Builder, Criteria, DeviceKind, Error, EventKind, State, Status, Verdict};
@@ -30,6 +31,7 @@ pub fn run(builder: Builder, out: &Output) -> Outcome {
         report["devices"] = verdicts.iter().map(device).collect();
         (report["warnings"], report["machine"], report["next"]) =
             (json!(warnings), json!(machine), json!(next));
+        report["unsearched"] = subfolders(&status).map(|it| json!(it.to_string_lossy())).collect();
         out.document(&report);
     } else {
         print(&status, &verdicts, &warnings, &machine, out);
@@ -58,10 +60,9 @@ fn print(
             &format!("{}{}", dir.display(), if dir.is_dir() { "" } else { " (no such folder)" }),
         ])
     });
-    out.table(
-        "  ",
-        [row([&"config", &config]), row([&"policy", &status.policy])].into_iter().chain(dirs),
-    );
+    let subfolders = subfolders(status).map(|folder| row([&"not searched", &folder.display()]));
+    let settings = [row([&"config", &config]), row([&"policy", &status.policy])];
+    out.table("  ", settings.into_iter().chain(dirs).chain(subfolders));
 
     heading("Files");
     list::print(&status.files, "  ", out);
@@ -102,13 +103,31 @@ fn print(
 /// The command's own folder, if a build has left plugins there and the host has found none.
 fn unsearched_build(status: &Status) -> Option<PathBuf> {
     let folder = std::env::current_exe().ok()?.parent()?.to_owned();
-    let is_plugin = |file: PathBuf| {
-        file.extension().is_some_and(|end| end == std::env::consts::DLL_EXTENSION)
-            && hotbay::inspect(file).is_ok()
-    };
-    let is_it = status.files.iter().all(|file| file.path.is_none())
-        && folder.read_dir().ok()?.flatten().any(|entry| is_plugin(entry.path()));
+    let is_it = status.files.iter().all(|file| file.path.is_none()) && holds_plugin(&folder);
     is_it.then_some(folder)
+}
+
+fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    let entries = folder.read_dir().into_iter().flatten().flatten();
+    BTreeSet::from_iter(entries.map(|entry| entry.path())).into_iter()
+}
+
+fn holds_plugin(folder: &Path) -> bool {
+    let endings = [std::env::consts::DLL_EXTENSION, "hotbay"];
+    entries(folder).any(|file| {
+        file.extension().is_some_and(|end| endings.iter().any(|it| end == *it))
+            && hotbay::inspect(file).is_ok()
+    })
+}
+
+/// The folders within the plugin directories that the host passes over, but for hidden ones.
+fn subfolders(status: &Status) -> impl Iterator<Item = PathBuf> {
+    status.plugin_dirs.iter().flat_map(|dir| entries(dir)).filter(|path| {
+        path.is_dir()
+            && !path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."))
+            && !status.plugin_dirs.contains(path)
+            && status.files.iter().all(|file| file.path.as_ref() != Some(path))
+    })
 }
 
 /// The one thing that is likeliest to help.
@@ -145,6 +164,15 @@ fn next_step(status: &Status, verdicts: &[Verdict], machine: &Machine) -> String
         format!("look into {}: {reason}.", accelerator.id())
     } else if let Some(id) = disabled {
         format!("the plugin \"{id}\" is disabled; set /plugins/{id}/enabled to true in the config.")
+    } else if let Some(subfolder) = subfolders(status).find(|it| holds_plugin(it))
+        // A build folder has its plugins at the top, and again in a subfolder.
+        && status.files.iter().all(|file| file.path.is_none())
+    {
+        let subfolder = subfolder.display();
+        format!(
+            "{subfolder} holds a plugin, and is not searched; to load the folder as a bundle, \
+             rename it to {subfolder}.hotbay."
+        )
     } else if let Some(beside) = unsearched_build(status) {
         let beside = beside.display();
         format!(

@@ -71,7 +71,7 @@ enum Command {
     Devices,
     /// Show a plugin's manifest, running none of its code
     Inspect {
-        /// The plugin
+        /// The plugin, or its bundle
         file: PathBuf,
     },
     /// Print the JSON Schema of the config file, or of one plugin's settings
@@ -94,7 +94,7 @@ enum Command {
     Quarantine(quarantine::Command),
     /// Admit and try a plugin, then put it in the plugins directory atomically
     Install {
-        /// The plugin
+        /// The plugin, or its bundle
         file: PathBuf,
     },
     /// Print a shell's completion script
@@ -144,10 +144,13 @@ fn main() -> ExitCode {
     let Cli { common, command } = Cli::parse();
     // A command that shows the events itself does not log them as well.
     start_logging(match command {
-        Command::Run(_) | Command::Doctor => "warn,hotbay::event=off",
+        Command::Run(_) | Command::Doctor | Command::Check(_) => "warn,hotbay::event=off",
         Command::List => "warn,hotbay::event=off,hotbay::event::warning=warn",
         _ => "warn",
     });
+    if matches!(command, Command::Check(_) | Command::Bench(_) | Command::Doctor) {
+        keep_exit_statuses();
+    }
     let (builder, out) = (common.builder(), &Output::new(common.json));
     let outcome = match command {
         Command::Run(args) => run::run(builder, &args, out),
@@ -184,6 +187,20 @@ fn main() -> ExitCode {
 
 /// The help of an error in the command line that clap cannot see.
 const USAGE: &str = "run it with --help to see how it is used";
+
+fn no_thread(cause: std::io::Error) -> hotbay::Error {
+    let message = format!("a thread could not start: {cause}");
+    hotbay::Error::new(Code::UNAVAILABLE, message, "raise the limit on processes or memory")
+}
+
+/// A parent that ignores `SIGCHLD` passes that on, and the system then drops every child's status.
+fn keep_exit_statuses() {
+    // SAFETY: this only gives a signal its default action.
+    #[cfg(unix)]
+    unsafe {
+        libc::signal(libc::SIGCHLD, libc::SIG_DFL)
+    };
+}
 
 fn start_logging(default: &str) {
     use tracing_subscriber::EnvFilter;

@@ -28,6 +28,8 @@ pub struct Args {
 enum Language {
     Rust,
     C,
+    /// C++, built with CMake into a bundle
+    Cpp,
 }
 
 fn id(text: &str) -> Result<String, &'static str> {
@@ -67,6 +69,18 @@ impl Scaffold {
                 ],
                 build: "make",
                 plugin: library,
+            },
+            Language::Cpp => Self {
+                files: vec![
+                    filled("backend.cpp", include_str!("new/cpp/backend.cpp")),
+                    filled("CMakeLists.txt", include_str!("new/cpp/CMakeLists.txt")),
+                    filled("bundle.cmake", include_str!("new/cpp/bundle.cmake")),
+                    filled("exports.map", include_str!("new/cpp/exports.map")),
+                    filled("hotbay.h", sources::HEADER),
+                    filled(".gitignore", "/build\n/dist\n"),
+                ],
+                build: "cmake -B build && cmake --build build && cmake --install build",
+                plugin: format!("dist/{id}.hotbay"),
             },
             Language::Rust => {
                 let own = [

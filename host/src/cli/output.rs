@@ -8,7 +8,7 @@ use std::fs::File;
 use std::io::{self, IsTerminal, Write};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::SystemTime;
+use std::time::{SystemTime, UNIX_EPOCH};
 
 use hotbay::{Code, Error, Result};
 use parking_lot::Mutex;
@@ -105,13 +105,13 @@ impl Output {
         if !self.json {
             return self.event_line(time, name, for_people);
         }
-        keys["time"] = humantime::format_rfc3339_micros(time).to_string().into();
+        keys["time"] = humantime::format_rfc3339_micros(time.max(UNIX_EPOCH)).to_string().into();
         keys["event"] = name.into();
         self.json_line(&keys);
     }
 
     pub fn event_line(&self, time: SystemTime, name: &str, text: &str) {
-        let time = humantime::format_rfc3339_millis(time).to_string();
+        let time = humantime::format_rfc3339_millis(time.max(UNIX_EPOCH)).to_string();
         let text: Vec<_> = text.lines().map(str::trim).collect();
         self.line(format!("{}  {name:<12} {}", &time[11..], text.join("; ")));
     }

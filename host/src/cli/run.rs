@@ -57,7 +57,7 @@ pub fn run(builder: Builder, args: &Args, out: &Output) -> Outcome {
     let mut events = builder.subscribe();
     let host = Arc::new(builder.watch(!args.once).start()?);
     if let Some((listener, address)) = listener {
-        listen::start(listener, &host);
+        listen::start(listener, &host)?;
         out.event(
             "listening",
             json!({ "address": address.to_string() }),

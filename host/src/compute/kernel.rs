@@ -74,7 +74,7 @@ fn check_signature(source: &KernelSource) -> Result<()> {
         return Ok(());
     }
     for (index, Param { name, .. }) in source.params.iter().enumerate() {
-        let is_word = name.starts_with(|c: char| c.is_ascii_alphabetic())
+        let is_word = name.starts_with(|c: char| !c.is_ascii_digit())
             && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
         let is_taken = ["i", "row", "col", "cols"].contains(&name.as_str())
             || name.to_lowercase().starts_with("hb_");
@@ -83,16 +83,21 @@ fn check_signature(source: &KernelSource) -> Result<()> {
             return Err(Error::invalid(format!("a parameter cannot be called {name:?}"), help));
         }
     }
-    let written: Vec<_> =
-        source.params.iter().map(|param| param.role).filter(|role| role.writes()).collect();
-    if written.is_empty() || (source.form == Form::REDUCE && written != [Role::Output]) {
-        let message = format!("the kernel writes to {} parameters", written.len());
-        return Err(Error::invalid(
-            message,
-            "give a map at least one output, and a reduction exactly one",
-        ));
-    }
-    Ok(())
+    let written: Vec<_> = source.params.iter().filter(|param| param.role.writes()).collect();
+    let (message, help) = match written[..] {
+        [] => ("the kernel has no output".to_owned(), "declare what it writes with `output`"),
+        _ if source.form != Form::REDUCE => return Ok(()),
+        [Param { role: Role::Output, .. }] => return Ok(()),
+        [Param { name, .. }] => (
+            format!("a reduction has one output and nothing that is in-out, as `{name}` is"),
+            "declare it with `output`",
+        ),
+        _ => (
+            format!("a reduction has one output, and this one has {}", written.len()),
+            "make a reduction for each",
+        ),
+    };
+    Err(Error::invalid(message, help))
 }
 
 /// The elements that a portable kernel covers: a length, or `(rows, cols)`. A length is one row.

@@ -55,6 +55,7 @@ impl Accelerator {
     /// Runs small problems with known answers through everything that the device claims, and
     /// returns how many. A wrong result fails with [`Code::WRONG_ANSWER`](crate::Code).
     pub fn check_known_answers(&self) -> Result<usize> {
+        let _mode = crate::float_mode::DefaultMode::enter();
         let (permit, device) = (self.bay().permit_check()?, self.device());
         let handle = permit.serving.handle_of(device)?;
         let listed = device.listed(handle);

@@ -1,17 +1,17 @@
 //! Checks a value against a JSON Schema, and says what is wrong as a person would.
 
 use std::path::Path;
+use std::time::Duration;
 
 use jsonschema::error::ValidationErrorKind;
 use serde_json::{Map, Value};
 
+use super::effort::{self, MOST_STEPS};
 use crate::error::{Code, Error};
 
 /// A message names at most this many problems, and this many characters of each.
 const MOST_PROBLEMS: usize = 50;
 const MOST_CHARACTERS: usize = 300;
-/// References may form a cycle, so filling in defaults stops after this many steps.
-const MOST_STEPS: usize = 100_000;
 
 /// One thing wrong with a config.
 #[derive(Clone, Debug, PartialEq)]
@@ -89,6 +89,9 @@ impl Schema {
                 "it refers to {target}, and only references that start with # are followed"
             ));
         }
+        if !effort::is_modest(root) {
+            return Err(format!("its references come to more than {MOST_STEPS} steps"));
+        }
         let mut options = jsonschema::options().offline();
         if root.get("$schema").is_none() {
             // Named, so that a schema keeps its meaning when the library's default moves on.
@@ -100,10 +103,33 @@ impl Schema {
         Ok(Self { root: root.clone(), validator })
     }
 
+    /// Gives `timeout` to each absent setting whose format is "hotbay-timeout".
+    pub(crate) fn fill_timeouts(&self, config: &mut Value, timeout: Duration) {
+        for (key, part) in self.root["properties"].as_object().into_iter().flatten() {
+            if let Some(config) =
+                config.as_object_mut().filter(|_| part["format"] == "hotbay-timeout")
+            {
+                config.entry(key).or_insert(timeout.as_secs_f64().into());
+            }
+        }
+    }
+
     /// Fills in defaults, starts relative paths at `base`, and lists what is then wrong.
     /// `at` is where `value` stands in the config.
     pub(crate) fn apply(&self, value: &mut Value, base: &Path, at: &str) -> Vec<Problem> {
-        Completion { root: &self.root, base, steps_left: MOST_STEPS }.visit(&self.root, value, 0);
+        let mut completion =
+            Completion { root: &self.root, base, steps_left: MOST_STEPS, has_lost_path: false };
+        completion.visit(&self.root, value, 0);
+        if completion.has_lost_path {
+            let message = "a relative path would start at a folder whose name is not UTF-8, which \
+                           JSON cannot hold; give an absolute path";
+            return vec![Problem::new(at, message)];
+        }
+        if !effort::is_modest_for(&self.root, value) {
+            let message =
+                format!("checking it against its schema would take more than {MOST_STEPS} steps");
+            return vec![Problem::new(at, message)];
+        }
         self.validator.iter_errors(value).flat_map(|error| self.explain(&error, at)).collect()
     }
 
@@ -150,7 +176,9 @@ impl Schema {
 struct Completion<'a> {
     root: &'a Value,
     base: &'a Path,
+    /// References may form a cycle, so the walk stops when these are used up.
     steps_left: usize,
+    has_lost_path: bool,
 }
 
 impl Completion<'_> {
@@ -166,7 +194,10 @@ impl Completion<'_> {
         }
         match value {
             Value::String(path) if schema["format"] == "path" && !path.is_empty() => {
-                *path = self.base.join(&*path).to_string_lossy().into_owned();
+                match self.base.join(&*path).into_os_string().into_string() {
+                    Ok(whole) => *path = whole,
+                    Err(_) => self.has_lost_path = true,
+                }
             }
             Value::Array(items) => {
                 items.iter_mut().for_each(|item| self.visit(&schema["items"], item, depth + 1));
@@ -174,6 +205,8 @@ impl Completion<'_> {
             Value::Object(map) => {
                 for (key, part) in schema["properties"].as_object().into_iter().flatten() {
                     if let (false, Some(default)) = (map.contains_key(key), part.get("default")) {
+                        self.steps_left =
+                            self.steps_left.saturating_sub(default.to_string().len() / 64);
                         map.insert(key.clone(), default.clone());
                     }
                 }

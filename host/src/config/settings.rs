@@ -121,11 +121,15 @@ pub(crate) struct PluginSettings {
     /// The versions that may run, as Cargo writes them: `^1.2`, or `=1.2.3` to pin one.
     #[schemars(with = "Option<String>")]
     pub(crate) version: Option<VersionReq>,
-    /// The hashes of the only files that may run.
+    /// The hashes of the only files and bundles that may run.
     #[schemars(inner(pattern(r"^[0-9a-fA-F]{64}$")))]
     pub(crate) sha256: Option<Vec<String>>,
     /// Capabilities that it must have, such as `f64`, `matmul` or `jit`.
     pub(crate) requires: Vec<String>,
+    /// Ranks its devices against all others, whatever their kinds. The higher is chosen first, and a
+    /// plugin without one counts as 0. It replaces the priority that the plugin gives its devices.
+    #[schemars(range(min = -1_000_000, max = 1_000_000))]
+    pub(crate) priority: Option<i32>,
     /// Overrides the host's `trial_seconds`.
     trial_seconds: Option<SecondsOrOff>,
     /// Overrides the host's `probation_seconds`.
@@ -150,6 +154,7 @@ impl Default for PluginSettings {
             version: None,
             sha256: None,
             requires: Vec::new(),
+            priority: None,
             trial_seconds: None,
             probation_seconds: None,
             max_slowdown: None,
@@ -204,7 +209,7 @@ impl Settings {
         if value.as_object().is_some_and(Map::is_empty) {
             return Self { base: base.to_owned(), ..Self::default() };
         }
-        let mut wrong = SCHEMA.apply(&mut value, base, "");
+        let mut wrong = SCHEMA.apply(&mut value, Path::new(""), "");
         for (id, plugin) in value["plugins"].as_object().into_iter().flatten() {
             if let Some(Err(error)) = plugin["version"].as_str().map(VersionReq::parse) {
                 let message =
@@ -214,12 +219,18 @@ impl Settings {
         }
         wrong.iter().for_each(|problem| remove_setting(&mut value, &problem.at));
         problems.append(&mut wrong);
-        let settings = serde_json::from_value(value).unwrap_or_else(|error| {
+        let mut settings: Self = serde_json::from_value(value).unwrap_or_else(|error| {
             if problems.is_empty() {
                 problems.push(Problem::new("", error.to_string()));
             }
             Self::default()
         });
+        // This is not left to the schema, since `base` need not be UTF-8 as JSON is.
+        let Self { plugin_dirs, state_dir, staging_dir, cache_dir, .. } = &mut settings;
+        let single = [state_dir, staging_dir, cache_dir].into_iter().flatten();
+        for path in plugin_dirs.iter_mut().flatten().chain(single) {
+            *path = base.join(&*path);
+        }
         Self { base: base.to_owned(), ..settings }
     }
 

@@ -2,12 +2,32 @@
 
 use std::fs::{File, Metadata};
 use std::io;
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 
 pub(super) fn open(path: &Path) -> io::Result<File> {
     File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)
+}
+
+pub(super) fn create_like(path: &Path, original: &Metadata) -> io::Result<File> {
+    let mode = if original.mode() & 0o100 == 0 { 0o644 } else { 0o755 };
+    File::options().write(true).create_new(true).mode(mode).open(path)
+}
+
+/// Makes a folder and those above it, which only their owner may write to.
+pub(crate) fn create_folders(path: &Path) -> io::Result<()> {
+    std::fs::DirBuilder::new().mode(0o755).recursive(true).create(path)
+}
+
+pub(crate) fn link(target: &Path, link: &Path) -> io::Result<()> {
+    std::os::unix::fs::symlink(target, link)
+}
+
+/// Swaps two files or folders in one step. Some file systems cannot.
+pub(crate) fn exchange(one: &Path, other: &Path) -> io::Result<()> {
+    use rustix::fs::{CWD, RenameFlags, renameat_with};
+    Ok(renameat_with(CWD, one, CWD, other, RenameFlags::EXCHANGE)?)
 }
 
 pub(super) fn identity_and_change(

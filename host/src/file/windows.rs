@@ -24,6 +24,23 @@ pub(super) fn open(path: &Path) -> io::Result<File> {
     File::options().read(true).share_mode(everything).open(path)
 }
 
+pub(super) fn create_like(path: &Path, _: &Metadata) -> io::Result<File> {
+    File::create_new(path)
+}
+
+pub(crate) fn create_folders(path: &Path) -> io::Result<()> {
+    std::fs::create_dir_all(path)
+}
+
+/// A symbolic link takes a privilege, so no bundle has one here.
+pub(crate) fn link(_: &Path, _: &Path) -> io::Result<()> {
+    Err(io::ErrorKind::Unsupported.into())
+}
+
+pub(crate) fn exchange(_: &Path, _: &Path) -> io::Result<()> {
+    Err(io::ErrorKind::Unsupported.into())
+}
+
 /// Opens a file or a folder with no access to its contents, which conflicts with no other handle.
 fn look_at(path: &Path, access: u32) -> Option<File> {
     File::options().access_mode(access).custom_flags(FILE_FLAG_BACKUP_SEMANTICS).open(path).ok()

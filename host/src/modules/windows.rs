@@ -3,6 +3,7 @@
 use std::ffi::OsString;
 use std::os::windows::ffi::OsStringExt;
 use std::os::windows::io::{AsRawHandle, HandleOrInvalid, OwnedHandle};
+use std::path::PathBuf;
 
 use windows_sys::Win32::System::Diagnostics::ToolHelp::{
     CreateToolhelp32Snapshot, MODULEENTRY32W, Module32FirstW, Module32NextW, TH32CS_SNAPMODULE,
@@ -28,4 +29,10 @@ pub(crate) fn loaded_modules() -> Vec<Module> {
         let name = entry.szExePath.split(|&unit| unit == 0).next().unwrap_or_default();
         all.push(Module { path: OsString::from_wide(name).into() });
     }
+}
+
+/// The library that the loader would give to a file that needs `name`, if it is loaded already.
+pub(crate) fn loaded_as(name: &str) -> Option<PathBuf> {
+    let mut paths = loaded_modules().into_iter().map(|module| module.path);
+    paths.find(|path| path.file_name().is_some_and(|file| file.eq_ignore_ascii_case(name)))
 }

@@ -96,8 +96,12 @@ pub struct Build {
     pub path: Option<PathBuf>,
     /// Its version.
     pub version: Version,
-    /// Its file's hash.
+    /// The hash of its file or its bundle.
     pub sha256: Option<String>,
+    /// The libraries of other builds that it runs on in place of its own, by where those builds had
+    /// them. While there are any, a serving build differs from the wanted one.
+    #[serde(serialize_with = "lossy_paths", skip_serializing_if = "Vec::is_empty")]
+    pub foreign_libraries: Vec<PathBuf>,
 }
 
 /// One backend.

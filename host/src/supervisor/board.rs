@@ -82,14 +82,16 @@ impl Contents {
         };
         let down = self.rows.iter().filter_map(|(id, Row { status, .. })| {
             let error = status.error.clone().filter(|_| status.serving.is_none())?;
-            Some(Down { plugin: id.clone(), is_for_cpu: is_for_cpu(id), error })
+            let priority = self.catalog.settings.plugin(id).priority.unwrap_or(0);
+            Some(Down { plugin: id.clone(), is_for_cpu: is_for_cpu(id), priority, error })
         });
-        Offer::new(self.catalog.settings.policy, devices.collect(), down.collect())
+        Offer::new(&self.catalog.settings, devices.collect(), down.collect())
     }
 
     fn file_status(&self, entry: &Entry) -> FileStatus {
         let (state, error) = match &entry.verdict {
             Err(Refusal::Disabled) => (State::Disabled, None),
+            Err(Refusal::Library) => (State::Library, None),
             Err(_) => (State::Rejected, entry.error()),
             Ok(candidate) => {
                 let row = self.rows.get(&candidate.plugin.manifest.id);

@@ -1,5 +1,6 @@
 //! One loaded build with one config, and the work of each step on it.
 
+mod linkage;
 mod vetting;
 mod workers;
 
@@ -13,7 +14,9 @@ pub(super) use workers::{Tell, runs_isolated};
 
 use super::probation::Earlier;
 use super::shared::{Message, Shared};
-use crate::backend::{CallGuard, CrashWatch, Ending, Image, Instance, ListedDevice, Staged};
+use crate::backend::{
+    CallGuard, Conflict, CrashWatch, Ending, Image, Instance, ListedDevice, Staged,
+};
 use crate::catalog::{Candidate, Origin};
 use crate::config::Settings;
 use crate::error::{Code, Error, Result};
@@ -40,6 +43,8 @@ pub(super) struct Generation {
     pub(super) outcome: Outcome,
     /// What deserves a look for as long as it serves.
     pub(super) warnings: Vec<Error>,
+    /// The libraries that it runs on in place of its own.
+    pub(super) conflicts: Vec<Conflict>,
     /// Why it would not serve if any other build could.
     pub(super) doubt: Option<Error>,
     /// What its trial failed on, if it serves as a last resort for all that.
@@ -97,6 +102,7 @@ impl Generation {
             terms,
             outcome: Outcome::default(),
             warnings: Vec::new(),
+            conflicts: Vec::new(),
             doubt: None,
             flaw: None,
             conviction: None,
@@ -216,7 +222,7 @@ impl Generation {
     }
 
     pub(super) fn private_copy(&self) -> Option<&Path> {
-        self.staged.as_ref().map(|staged| staged.path())
+        self.staged.as_deref().map(Staged::as_ref)
     }
 
     /// Whether no call outside a stream is in progress.
@@ -251,8 +257,10 @@ impl Generation {
                     let message = "it changed while it was being copied";
                     return Err(Error::new(Code::UNREADABLE, message, "let the copy finish"));
                 };
+                let staged = Arc::new(staged);
+                this.check_libraries(&staged, limit)?;
                 this.try_out(&staged, settings, limit)?;
-                this.staged = Some(Arc::new(staged));
+                this.staged = Some(staged);
                 if settings.remember_crashes == Some(true) && !this.is_isolated() {
                     this.remember_crashes(settings);
                 }
@@ -268,13 +276,19 @@ impl Generation {
                     return Instance::create(Image::built_in(id, query)?);
                 }
                 let staged = staged.expect("a file was staged above");
-                let open = || Image::staged(id, staged.clone(), plugin.siblings());
+                let open = || Image::staged(id, staged.clone());
                 Instance::create(match crashes {
                     Some(crashes) => crashes.while_loading(staged.path(), open)?,
                     None => open()?,
                 })
             })?;
             this.instance = Some(Arc::new(instance));
+            for error in this.review_libraries(limit)? {
+                this.emit(EventKind::Warning { error });
+            }
+            if let Some(error) = this.shared_statics() {
+                this.warn(error);
+            }
             Ok(())
         })
     }
@@ -296,7 +310,9 @@ impl Generation {
     /// progress, the code is retained until that call returns.
     pub(super) fn unload(mut self, reason: &str, limit: Duration) {
         let _ = self.step(Step::Unload, reason, |this| {
-            this.staged = None;
+            if let Some(staged) = this.staged.take().filter(|_| !this.is_isolated()) {
+                this.shared.staging.release(staged);
+            }
             let Some(instance) = this.instance.take() else { return Ok(()) };
             let retained = |reason: String| Ending { error: None, retained: Some(reason) };
             let ending =

@@ -7,7 +7,6 @@ mod rollback;
 mod steps;
 mod terms;
 
-use std::collections::BTreeMap;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
@@ -23,7 +22,7 @@ use super::retirement::Retirement;
 use super::shared::{Message, Shared};
 use crate::backend::Notice;
 use crate::bay::Bay;
-use crate::catalog::{Candidate, Catalog, Sibling};
+use crate::catalog::{Candidate, Catalog};
 use crate::config::Settings;
 use crate::error::{Code, Error, Result};
 use crate::observe::{Build, Swap};
@@ -76,8 +75,6 @@ pub(super) struct Keeper {
     standing: Standing,
     monitor: Monitor,
     retirement: Retirement,
-    /// The libraries beside the plugin as last seen, by name. Once loaded, they stay.
-    siblings: BTreeMap<String, Sibling>,
 }
 
 /// What the latest plan, or step, leaves to be shown.
@@ -125,7 +122,6 @@ impl Keeper {
             },
             monitor,
             retirement: Retirement::default(),
-            siblings: BTreeMap::new(),
         };
         let thread = spawn("hotbay-keeper", move || keeper.run(&inbox));
         Ok((orders, thread.inspect_err(|_| shared.board.remove_row(id))?))
@@ -315,7 +311,9 @@ impl Keeper {
         let warnings = serving
             .iter()
             .flat_map(|it| it.last_resort_warning().into_iter().chain(it.warnings.clone()));
-        let warnings = warnings.collect();
+        let conflicts = || serving.iter().flat_map(|serving| &serving.conflicts);
+        let warnings = warnings.chain(conflicts().map(|it| it.error.clone())).collect();
+        let mixed = conflicts().find(|it| it.foreign.is_some()).map(|it| &it.error);
         self.shared.board.row(&self.id, |row| {
             row.probation_end = self.probation_end().filter(|_| serving.is_some());
             row.status.warnings = warnings;
@@ -326,8 +324,8 @@ impl Keeper {
             let status = &mut row.status;
             status.state = current.map_or(*idle_state, |current| current.state);
             status.generation = current.map_or(0, |current| current.source.generation);
-            status.serving = serving.map(|serving| serving.candidate.plugin.build());
-            (status.wanted, status.error) = (wanted.clone(), error.clone());
+            status.serving = serving.map(Generation::build);
+            (status.wanted, status.error) = (wanted.clone(), error.as_ref().or(mixed).cloned());
         });
     }
 }

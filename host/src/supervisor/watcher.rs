@@ -9,12 +9,12 @@ use notify::{EventKind, RecommendedWatcher, RecursiveMode, Watcher as _};
 use parking_lot::Mutex;
 
 use super::shared::Message;
-use crate::catalog::is_library;
+use crate::catalog::{is_bundle, is_library};
 use crate::file::Stamp;
 
 pub(super) struct Watcher {
     notify: Option<RecommendedWatcher>,
-    /// The plugin directories and the config file.
+    /// The plugin directories, the folders of bundles, and the config file.
     targets: Arc<Mutex<Vec<PathBuf>>>,
     /// Each watched folder's identity, to tell when it has been replaced.
     watched: BTreeMap<PathBuf, Option<(u64, u64)>>,
@@ -87,7 +87,7 @@ fn judge(event: &notify::Event, targets: &[PathBuf]) -> Option<bool> {
         event.kind,
         EventKind::Remove(_) | EventKind::Modify(ModifyKind::Name(RenameMode::From))
     );
-    let is_removal =
-        left && event.paths.iter().any(|path| targets.contains(path) || is_library(path));
+    let is_plugin = |path: &PathBuf| is_library(path) || is_bundle(path);
+    let is_removal = left && event.paths.iter().any(|it| targets.contains(it) || is_plugin(it));
     (!is_reading && (event.need_rescan() || event.paths.iter().any(matters))).then_some(is_removal)
 }

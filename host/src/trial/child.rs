@@ -15,7 +15,7 @@ use hotbay_plugin_api::{ErrorKind, entry_point};
 
 use super::protocol::{Build, Findings, PROTOCOL, Report, Request, Stage};
 use super::timing::{self, Times};
-use crate::backend::{Image, Instance};
+use crate::backend::{Image, Instance, conflicts};
 use crate::child;
 use crate::compute::{Examinee, Omitted, claimed_cases};
 use crate::error::{Code, Result};
@@ -36,6 +36,7 @@ static IS_HOOKED: AtomicBool = AtomicBool::new(false);
 /// returns.
 pub fn probe_hook() {
     let Some(protocol) = std::env::var_os(VARIABLE) else { return IS_HOOKED.store(true, Relaxed) };
+    crate::float_mode::reset();
     #[cfg(unix)]
     crate::backend::serve_if_worker(&protocol);
     let serve = || {
@@ -47,7 +48,7 @@ pub fn probe_hook() {
         // From here on, nothing that a plugin prints can pass for a report.
         let reports = child::claim_stdout().ok_or_else(io::Error::last_os_error)?;
         let child = Child { request: serde_json::from_str(&line)?, reports };
-        child::end_with_the_parent();
+        child::end_with_the_parent()?;
         child.report(&child.run().map_or_else(|it| Report::Failed(it.into()), Report::Finished));
         Ok(())
     };
@@ -77,7 +78,7 @@ impl Child {
 
     fn open(&self, build: &Build) -> Result<Image> {
         match &build.file {
-            Some(file) => Image::open(&self.request.id, file, &build.siblings),
+            Some(file) => Image::open(&self.request.id, file.as_ref(), &build.siblings),
             None => Image::built_in(&self.request.id, entry_point::<Cpu>()),
         }
     }
@@ -146,8 +147,8 @@ impl Child {
                 Err(error) => return Err(error),
             }
         }
-        let libraries = loaded_modules().into_iter().skip(1).map(|module| module.path);
-        findings.libraries = libraries.filter(|path| path.to_str().is_some()).collect();
+        findings.libraries =
+            loaded_modules().into_iter().skip(1).map(|it| it.path.into()).collect();
         Ok(findings)
     }
 
@@ -228,6 +229,12 @@ impl Child {
         let Some(serving) = serving.and_then(|serving| serving.build.as_ref()) else {
             return Ok(None);
         };
+        // Here the serving build would run on the candidate's libraries, and its time would mean nothing.
+        let conflicts =
+            serving.file.iter().flat_map(|it| conflicts(id, it.as_ref(), &serving.siblings));
+        if conflicts.into_iter().any(|conflict| conflict.foreign.is_some()) {
+            return Ok(None);
+        }
         self.reach(Stage::TimingServing);
         let old = self.start_for_good(serving)?;
         let old_devices = old.devices()?;

@@ -7,7 +7,8 @@
 //! A failure is not remembered, but the shapes that were in use then are. A restart knows no shapes
 //! yet, and must not let in a build that has failed on one.
 
-use std::path::{Path, PathBuf};
+use std::ffi::OsString;
+use std::path::Path;
 use std::time::{Duration, SystemTime};
 
 use hotbay_cases::Case;
@@ -35,13 +36,14 @@ type Stamp = Option<(u64, SystemTime)>;
 
 #[derive(Serialize, Deserialize)]
 enum Entry {
-    Passed { findings: Findings, files: Vec<(PathBuf, Stamp)> },
+    Passed { findings: Findings, files: Vec<(OsString, Stamp)> },
     Failed { shapes: Vec<Case> },
 }
 
 fn stamp(path: &Path) -> Stamp {
     let metadata = path.metadata().ok()?;
-    Some((metadata.len(), metadata.modified().ok()?))
+    // A time before 1970 cannot be stored.
+    Some((metadata.len(), metadata.modified().ok()?.max(SystemTime::UNIX_EPOCH)))
 }
 
 /// The processor's model and features.
@@ -74,7 +76,9 @@ impl Memory {
             cache.inspect_err(|error| tracing::debug!("trials are not cached: {error}")).ok();
         let plugin = &candidate.plugin;
         let trial = (env!("CARGO_PKG_VERSION"), PROTOCOL, budget);
-        let build = (plugin.sha256(), plugin.siblings(), &candidate.config);
+        // A bundle's hash covers its libraries.
+        let siblings = if plugin.is_bundle() { &[] } else { plugin.siblings() };
+        let build = (plugin.sha256(), siblings, &candidate.config);
         let versions = VERSION_FILES.map(|file| std::fs::read_to_string(file).ok());
         let machine = (processor(), versions, VARIABLES.map(std::env::var_os));
         Self { cache, key: format!("{trial:?} {build:?} {machine:?}") }
@@ -85,7 +89,7 @@ impl Memory {
         let bytes = self.cache.as_ref().and_then(|cache| cache.get(&[self.key.as_bytes()]));
         match bytes.and_then(|bytes| serde_json::from_slice(&bytes).ok()) {
             Some(Entry::Passed { findings, files }) => {
-                let holds = files.iter().all(|(path, then)| stamp(path) == *then);
+                let holds = files.iter().all(|(path, then)| stamp(path.as_ref()) == *then);
                 (holds.then_some(findings), Vec::new())
             }
             Some(Entry::Failed { shapes }) => (None, shapes),
@@ -95,16 +99,17 @@ impl Memory {
 
     /// `copies` is the folder of the host's private copies, which the key already covers.
     pub(super) fn keep(&self, findings: &Findings, copies: &Path) {
-        let libraries = || findings.libraries.iter().filter(|path| !path.starts_with(copies));
+        let libraries =
+            || findings.libraries.iter().map(Path::new).filter(|path| !path.starts_with(copies));
         // A library of the same name that turns up earlier on the search path would be loaded instead.
         let search_path = std::env::var_os(SEARCH_PATH).filter(|_| cfg!(unix)).unwrap_or_default();
         let rivals = std::env::split_paths(&search_path).filter(|_| !search_path.is_empty());
         let rivals = rivals
             .flat_map(|dir| libraries().filter_map(move |it| Some(dir.join(it.file_name()?))));
-        let files = libraries().cloned().chain(rivals).chain([LOADERS_INDEX.into()]);
+        let files = libraries().map(Path::to_owned).chain(rivals).chain([LOADERS_INDEX.into()]);
         let entry = Entry::Passed {
             findings: Findings { libraries: Vec::new(), ..findings.clone() },
-            files: files.map(|path| (path.clone(), stamp(&path))).collect(),
+            files: files.map(|path| (path.clone().into(), stamp(&path))).collect(),
         };
         self.store(&entry);
     }

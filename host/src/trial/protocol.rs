@@ -1,8 +1,8 @@
 //! What passes between a host and the child in which it tries a build: one line of JSON to the
 //! child's standard input, and a line for each report on its standard output.
 
+use std::ffi::OsString;
 use std::fmt;
-use std::path::PathBuf;
 use std::time::Duration;
 
 use hotbay_cases::Case;
@@ -15,7 +15,7 @@ use crate::error::SentError;
 
 /// Raised whenever a request, a report or the set of cases changes: the child may be of another
 /// release, and so may a remembered trial.
-pub(super) const PROTOCOL: &str = "3";
+pub(super) const PROTOCOL: &str = "4";
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Request {
@@ -40,15 +40,18 @@ pub(super) struct Request {
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Build {
     /// Its private copy; none for the built-in CPU backend.
-    pub(super) file: Option<PathBuf>,
+    pub(super) file: Option<OsString>,
     pub(super) siblings: Vec<Sibling>,
     pub(super) config: String,
 }
 
 impl Build {
     pub(crate) fn of(candidate: &Candidate, copy: Option<&Staged>) -> Self {
-        let (siblings, config) = (candidate.plugin.siblings().to_vec(), candidate.config.clone());
-        Self { file: copy.map(|copy| copy.path().to_owned()), siblings, config }
+        Self {
+            file: copy.map(|copy| copy.path().into()),
+            siblings: copy.map(|copy| copy.siblings().to_vec()).unwrap_or_default(),
+            config: candidate.config.clone(),
+        }
     }
 }
 
@@ -121,5 +124,5 @@ pub(super) struct Findings {
     pub(super) errors: Vec<(String, SentError)>,
     pub(super) omitted: Omitted,
     /// Every library that was loaded.
-    pub(super) libraries: Vec<PathBuf>,
+    pub(super) libraries: Vec<OsString>,
 }

@@ -60,7 +60,8 @@ pub enum Reduction {
 ///
 /// A portable body is C. It sees each parameter by name, half types as `f32`, and its position
 /// as `i`, `row` and `col`. A row has `cols` elements, so `i` is `row * cols + col`. A table `t` is
-/// read as `t[j]`, or as `at(t, j)`, which also serves half types; its length is `t_len`.
+/// read as `t[j]`, or as `at(t, j)`, which also serves half types; its length is `t_len`. `return`
+/// ends the body for one element, and what it has assigned is stored.
 ///
 /// ```
 /// # use hotbay_plugin_api::{KernelSource, Reduction};

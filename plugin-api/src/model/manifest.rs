@@ -36,6 +36,10 @@ pub struct Manifest {
     /// Whether it can be replaced while it runs.
     #[serde(default)]
     pub swap: SwapMode,
+    /// A bundle that holds this plugin is whole only with a `SHA256SUMS` file, and is refused
+    /// without one. It has no bearing on the plugin as a single file.
+    #[serde(default)]
+    pub sealed_bundle: bool,
 }
 
 fn no_settings() -> Value {

@@ -12,6 +12,7 @@ mod workers;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use hotbay_plugin_api::driver::lock;
 use hotbay_plugin_api::{Backend, Cancel, Error, Finding, Interfaces, Result};
@@ -42,6 +43,14 @@ pub struct Config {
     compiler: Option<PathBuf>,
     cache_dir: Option<PathBuf>,
     debug_kernels: bool,
+    /// A host of release 1.0 leaves it out.
+    compile_seconds: Option<f64>,
+}
+
+impl Config {
+    fn compile_limit(&self) -> Duration {
+        Duration::from_secs_f64(self.compile_seconds.unwrap_or(30.0))
+    }
 }
 
 impl Backend for Cpu {
@@ -87,9 +96,18 @@ impl Backend for Cpu {
     }
 
     fn reconfigure(&self, config: Config) -> Result<()> {
-        let Config { memory_limit_bytes, pool_bytes, .. } = config;
-        if config != (Config { memory_limit_bytes, pool_bytes, ..self.config.clone() }) {
-            return Err(Error::unsupported("only the memory limits change without a swap"));
+        let Config { memory_limit_bytes, pool_bytes, mut compile_seconds, .. } = config;
+        if self.compiler.is_err() && config.compiler.is_some() {
+            // A compiler that was too slow gets another chance with a new limit.
+            compile_seconds = self.config.compile_seconds;
+        }
+        let live =
+            Config { memory_limit_bytes, pool_bytes, compile_seconds, ..self.config.clone() };
+        if config != live {
+            return Err(Error::unsupported("only the limits change without a swap"));
+        }
+        if let Ok(compiler) = &self.compiler {
+            compiler.set_limit(config.compile_limit());
         }
         self.pool.set_limits(&config);
         Ok(())

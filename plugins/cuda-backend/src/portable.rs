@@ -42,12 +42,10 @@ fn streamed(source: &KernelSource) -> impl Iterator<Item = &Param> {
 }
 
 /// How many elements a thread takes at a time: as many of the widest type as one instruction moves.
-/// A body with a loop is bound by arithmetic instead, and is better spread over more threads. One that
-/// may `return` early leaves some outputs unwritten, which a whole pack's store cannot do.
+/// A body with a loop is bound by arithmetic instead, and is better spread over more threads.
 pub(crate) fn pack(source: &KernelSource) -> usize {
-    let may_return = String::from_utf8_lossy(&source.code).contains("return");
     match streamed(source).map(|param| param.data_type.size()).max() {
-        Some(widest) if !portable::may_loop(source) && !may_return => loops::PACK_BYTES / widest,
+        Some(widest) if !portable::may_loop(source) => loops::PACK_BYTES / widest,
         _ => 1,
     }
 }

@@ -12,6 +12,7 @@ mod driver;
 mod ledger;
 mod probe;
 mod program;
+mod signals;
 
 // The backend's own parts.
 mod backend;

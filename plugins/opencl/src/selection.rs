@@ -7,7 +7,7 @@ use crate::discovery::{self, Info, no_device};
 
 /// The devices to offer, best first, and why others were left out. It fails if none is left.
 pub(crate) fn choose(config: &Config) -> Result<(Vec<Info>, Vec<Error>)> {
-    let found = discovery::all()?;
+    let found = crate::signals::preserved(discovery::all)?;
     if let Some(absent) = config.devices.iter().flatten().find(|&&n| n as usize >= found.len()) {
         return Err(Error::bad_config(
             format!("`devices` names {absent}, which no platform shows"),

@@ -75,6 +75,19 @@ mod needs_nvidia {
 
     #[test]
     #[ignore = "needs NVRTC; .ci/cuda installs it"]
+    fn the_language_is_the_manuals_and_cudas_own_words_still_compile() {
+        let rig = Rig::any();
+        let hosted = rig.start(json!({"use_nvrtc": true}));
+        hotbay_test_support::assert_portable_language(&hosted.stream());
+        let body =
+            "const bool is = true and x > 0; const float2 both = make_float2(x, threadIdx.x);
+                    out = is ? static_cast<int>(max(both.x, 1.0f)) : [](f32 y) { return -y; }(x)";
+        let source = KernelSource::map(body).input::<f32>("x").output::<f32>("out");
+        compile(&hosted.stream(), &source).unwrap();
+    }
+
+    #[test]
+    #[ignore = "needs NVRTC; .ci/cuda installs it"]
     fn portable_maps_agree_with_the_cpu() {
         let rig = Rig::any();
         let hosted = rig.start(json!({"use_nvrtc": true}));

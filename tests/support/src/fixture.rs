@@ -98,11 +98,6 @@ impl Fixture {
         self.with(json!({ "at": at, "what": what, "in_trials": true }))
     }
 
-    /// Does `what` at every call of `at` in a worker's process.
-    pub fn fault_in_workers(self, at: &str, what: &str) -> Self {
-        self.with(json!({ "at": at, "what": what, "in_workers": true }))
-    }
-
     /// Does `what` at the next call of `at` in a worker, each time that `switch` is
     /// [armed](Switch::arm).
     pub fn fault_when_armed(self, switch: &Switch, at: &str, what: &str) -> Self {

@@ -7,9 +7,11 @@ mod command;
 mod events;
 mod fixture;
 mod own_process;
+mod portable_language;
 mod site;
 mod switch;
 mod traffic;
+mod vendor;
 mod watchdog;
 
 use std::path::PathBuf;
@@ -22,9 +24,11 @@ pub use command::{Ran, Running, hotbay_path, signal};
 pub use events::Events;
 pub use fixture::{Fixture, answer_of, with_section};
 pub use own_process::{in_own_process, in_own_process_under, thread_count};
+pub use portable_language::assert_portable_language;
 pub use site::{Site, is_isolated_run, stay_in_process};
 pub use switch::{Switch, SwitchedOn};
 pub use traffic::{Traffic, answered, stream_on};
+pub use vendor::{Shipment, seal};
 
 /// How long a test waits for something that should happen before it fails.
 pub const PATIENCE: Duration = Duration::from_secs(120);
@@ -38,10 +42,14 @@ pub fn built_library(name: &str) -> PathBuf {
     path
 }
 
+fn page(name: &str) -> String {
+    std::fs::read_to_string(PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("../..").join(name))
+        .unwrap()
+}
+
 /// The fenced blocks in one language on a page of the manual, such as `docs/cli.md`.
-pub fn snippets(page: &str, language: &str) -> Vec<String> {
-    let root = PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("../..");
-    let text = std::fs::read_to_string(root.join(page)).unwrap();
+pub fn snippets(name: &str, language: &str) -> Vec<String> {
+    let text = page(name);
     let fence = format!("```{language}\n");
     text.split(&fence).skip(1).map(|rest| rest.split("```").next().unwrap().to_owned()).collect()
 }

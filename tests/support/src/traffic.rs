@@ -35,6 +35,15 @@ pub struct Traffic {
 impl Traffic {
     /// Returns once both threads are computing.
     pub fn on(host: &Host, id: &str) -> Self {
+        Self::start(host, id, work)
+    }
+
+    /// Traffic for a backend that has only memory.
+    pub fn of_copies(host: &Host, id: &str) -> Self {
+        Self::start(host, id, copy)
+    }
+
+    fn start(host: &Host, id: &str, work: Work) -> Self {
         let (accelerator, stop) =
             (host.accelerators().by_id(id).unwrap(), Arc::<AtomicBool>::default());
         let ones = Arc::new(stream_on(host, id).upload(&[1.0_f32; LEN]).unwrap());
@@ -75,6 +84,25 @@ impl Drop for Traffic {
     fn drop(&mut self) {
         self.stop.store(true, Relaxed);
     }
+}
+
+type Work = fn(&Accelerator, &Buffer<f32>, &AtomicBool, &AtomicU64) -> Result<()>;
+
+fn copy(
+    accelerator: &Accelerator,
+    ones: &Buffer<f32>,
+    stop: &AtomicBool,
+    rounds: &AtomicU64,
+) -> Result<()> {
+    let stream = accelerator.create_context()?.create_stream()?;
+    while !stop.load(Relaxed) {
+        let mut copy = stream.alloc_zeroed::<f32>(LEN)?;
+        stream.copy(ones, &mut copy)?;
+        assert_eq!(stream.download(&copy)?, [1.0; LEN]);
+        rounds.fetch_add(1, Relaxed);
+        thread::yield_now();
+    }
+    Ok(())
 }
 
 fn work(

@@ -1,27 +1,34 @@
 //! glibc's loader.
 
+#[path = "load_errors.rs"]
+mod load_errors;
+
 use std::ffi::{CStr, OsStr, c_char};
 use std::path::Path;
 
 use libloading::os::unix::Library;
 
 use crate::catalog::Sibling;
-use crate::error::{Code, Error, Result};
+use crate::error::Result;
 use crate::modules::loaded_modules;
 
 /// Why no image is ever unmapped here, if none is.
 pub(super) const ALWAYS_RETAINED: Option<&str> = None;
 
+/// `siblings` are those whose names no loaded library has.
+///
 /// # Safety
 ///
 /// This runs the code of the file and of its siblings.
-pub(super) unsafe fn open(path: &Path, siblings: &[Sibling]) -> Result<libloading::Library> {
+pub(super) unsafe fn open(path: &Path, siblings: &[&Sibling]) -> Result<libloading::Library> {
     // Opened where they really are, siblings find their own neighbours for as long as they live.
-    siblings.iter().for_each(|sibling| keep_for_good(&sibling.path));
+    for sibling in siblings.iter().filter(|it| it.is_linked && it.place.is_relative()) {
+        keep_for_good(&sibling.bytes);
+    }
     // Binding everything now turns a missing function into an error instead of a later crash.
     // SAFETY: the caller's promise.
     let library = unsafe { Library::open(Some(path), libc::RTLD_NOW | libc::RTLD_LOCAL) };
-    let library = library.map_err(|error| load_error(&error, path))?;
+    let library = library.map_err(|error| load_errors::explain(&error.to_string(), path))?;
     keep_dependencies(path);
     Ok(library.into())
 }
@@ -103,33 +110,4 @@ pub(super) fn pointer_into(path: &Path) -> Option<String> {
         ]
     };
     others.into_iter().find(|(_, address)| image.contains(address)).map(|(what, _)| what.to_owned())
-}
-
-fn load_error(error: &libloading::Error, copy: &Path) -> Error {
-    let text = error.to_string().replace(&format!("{}: ", copy.display()), "");
-    let help = "put it beside the plugin, or add its folder to LD_LIBRARY_PATH";
-    if let Some((library, _)) = text.split_once(": cannot open shared object file") {
-        Error::new(
-            Code::MISSING_DEPENDENCY,
-            format!("it needs {library}, which was not found"),
-            help,
-        )
-    } else if text.contains("undefined symbol") || text.contains("version `") {
-        let text = text.split(" (required by").next().unwrap_or_default();
-        let message = format!("it needs another version of a library: {text}");
-        Error::new(
-            Code::MISSING_DEPENDENCY,
-            message,
-            "install the version that the plugin was built for",
-        )
-    } else if text.contains("failed to map segment") {
-        Error::new(
-            Code::STAGING_FAILED,
-            text,
-            "set `staging_dir` to a folder that allows execution",
-        )
-    } else {
-        let help = "check the plugin and the libraries that it needs with `ldd`";
-        Error::new(Code::MISSING_DEPENDENCY, format!("it cannot be loaded: {text}"), help)
-    }
 }

@@ -25,7 +25,7 @@ pub(super) const ALWAYS_RETAINED: Option<&str> = Some("on Windows, no plugin is 
 /// # Safety
 ///
 /// This runs the code of the file and of its siblings.
-pub(super) unsafe fn open(path: &Path, _: &[Sibling]) -> Result<libloading::Library> {
+pub(super) unsafe fn open(path: &Path, _: &[&Sibling]) -> Result<libloading::Library> {
     let flags = LOAD_LIBRARY_SEARCH_DLL_LOAD_DIR | LOAD_LIBRARY_SEARCH_DEFAULT_DIRS;
     // SAFETY: the caller's promise.
     let library = unsafe { Library::load_with_flags(path, flags) };

@@ -246,7 +246,6 @@ pub fn fuzz_worker_protocol(input: &[u8]) {
         probe: Default::default(),
         id: "fuzz".to_owned(),
         staged: None,
-        siblings: Vec::new(),
         limits: Limits { step: limit, work: Some(limit), retry: Duration::from_micros(100) },
         notify: Box::new(drop),
     };

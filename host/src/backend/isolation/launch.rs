@@ -1,6 +1,6 @@
 //! Starts a worker's process, and finds out how it has ended.
 
-use std::io::{self, PipeReader, Read, Write};
+use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::ExitStatusExt;
@@ -10,7 +10,7 @@ use std::sync::Arc;
 use rustix::process::{Pid, Signal, kill_process_group};
 
 use super::wire::{PROTOCOL, lifeline};
-use crate::child::{Tail, was_killed};
+use crate::child::{Echoed, Tail, was_killed};
 use crate::error::{Code, Error, Result};
 use crate::probe::ProbeCommand;
 
@@ -30,15 +30,6 @@ pub(super) struct Exit {
     /// Another process or the system ended it, as far as can be told.
     pub(super) was_killed: bool,
     pub(super) last_words: String,
-}
-
-/// Passes what a worker prints on to the host's standard error.
-struct Echoed(PipeReader);
-
-impl Read for Echoed {
-    fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
-        self.0.read(bytes).inspect(|&len| drop(io::stderr().write_all(&bytes[..len])))
-    }
 }
 
 pub(super) fn launcher(probe: ProbeCommand) -> Launcher {

@@ -9,7 +9,7 @@ use crate::backend::staging::Staged;
 use crate::error::{Error, Result};
 
 pub(super) struct PluginFile {
-    staged: Arc<Staged>,
+    pub(super) staged: Arc<Staged>,
     open: File,
 }
 

@@ -31,7 +31,6 @@ use super::life::{Call, Life};
 use super::plugin_file::PluginFile;
 use super::wire::message::Offers;
 use crate::backend::worker_terms::{Limits, Notice};
-use crate::catalog::Sibling;
 use crate::error::{Code, Error, Result};
 use devices::KnownDevice;
 use release::Orphans;
@@ -42,7 +41,6 @@ const MOST_FAILURES_IN_A_CALL: u32 = 2;
 pub(crate) struct Proxy {
     id: String,
     launcher: Launcher,
-    siblings: Vec<Sibling>,
     notify: Box<dyn Fn(Notice) + Send + Sync>,
     /// No worker is called under its lock.
     state: Mutex<State>,

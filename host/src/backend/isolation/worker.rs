@@ -31,10 +31,11 @@ use super::wire::message::{Load, Offers, Request, ToWorker};
 use super::wire::{PROTOCOL, PROTOCOL_PREFIX};
 use crate::backend::handles::KernelHandle;
 use crate::backend::image::Image;
+use crate::backend::libraries::conflicts;
 use crate::backend::local::Local;
 use crate::backend::services::{LOG_RELAY, LogRelay};
 use crate::child::exit_at_once;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::time_limit::Cancel;
 use link::Answer;
 use memory::Memory;
@@ -46,6 +47,8 @@ const MOST_IDLE_THREADS: usize = 4;
 
 struct Worker {
     local: Local,
+    /// About the plugin's libraries. The host gets them with the plugin's own warnings.
+    warnings: Vec<Error>,
     memory: Memory,
     streams: Streams,
     kernels: RwLock<HashMap<u64, KernelHandle>>,
@@ -94,11 +97,13 @@ fn serve(protocol: &OsStr) -> io::Result<std::convert::Infallible> {
 impl Worker {
     fn load(Load { id, file, siblings, log_levels }: Load) -> Result<Self> {
         LOG_RELAY.get_or_init(|| LogRelay { levels: log_levels, send: link::log });
-        let image = match file {
+        let image = match &file {
             Some(file) => Image::open(&id, file.as_ref(), &siblings)?,
             None => Image::built_in(&id, entry_point::<Cpu>())?,
         };
+        let conflicts = file.iter().flat_map(|file| conflicts(&id, file.as_ref(), &siblings));
         Ok(Self {
+            warnings: conflicts.map(|conflict| conflict.error).collect(),
             local: Local::create(image)?,
             memory: Memory::default(),
             streams: Streams::default(),

@@ -8,6 +8,7 @@ use crate::backend::command::{Argument, Command, LaunchSize, Matrix, Op, OpKind,
 use crate::backend::handles::{DeviceHandle, KernelHandle, Place, StreamHandle};
 use crate::backend::sinks::call;
 use crate::error::Result;
+use crate::float_mode::DefaultMode;
 
 impl Local {
     /// Queues a command that is not empty.
@@ -21,6 +22,8 @@ impl Local {
         B: Copy + Into<Place>,
         K: Copy + Into<KernelHandle>,
     {
+        // A backend may do small work on the calling thread, and must get the same answer there.
+        let _mode = DefaultMode::enter();
         match *command {
             Command::Copy { from, to, bytes } => {
                 let (from, to) = (at(from), at(to));

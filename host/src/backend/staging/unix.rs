@@ -1,29 +1,41 @@
 //! Private folders on Linux.
 
-use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
-use std::path::Path;
+use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
+use std::path::{Path, PathBuf};
 use std::{fs, io};
+
+use rustix::process::{Resource, geteuid, getrlimit};
+
+use crate::catalog::Sibling;
+
+/// The most entries of one folder that get links.
+const MOST_LINKS: usize = 4096;
 
 pub(super) fn make_private(folder: &mut tempfile::Builder) {
     folder.permissions(fs::Permissions::from_mode(0o700));
 }
 
-pub(super) fn place_sibling(original: &Path, place: &Path) -> io::Result<()> {
-    std::os::unix::fs::symlink(original, place)
+pub(super) fn place_sibling(sibling: &mut Sibling, place: PathBuf) -> io::Result<()> {
+    symlink(&sibling.path, place)
+}
+
+/// Gives `likeness` a link to each entry of `original` that it lacks. It never writes through a link.
+pub(super) fn mirror(original: &Path, likeness: &Path) -> io::Result<()> {
+    for entry in fs::read_dir(original).into_iter().flatten().flatten().take(MOST_LINKS) {
+        let place = likeness.join(entry.file_name());
+        match symlink(entry.path(), &place) {
+            Err(error) if error.kind() != io::ErrorKind::AlreadyExists => return Err(error),
+            Err(_) if place.symlink_metadata()?.is_dir() => mirror(&entry.path(), &place)?,
+            _ => {}
+        }
+    }
+    Ok(())
 }
 
 pub(super) fn is_ours(metadata: &fs::Metadata) -> bool {
-    // SAFETY: `geteuid` has no precondition.
-    metadata.uid() == unsafe { libc::geteuid() }
+    metadata.uid() == geteuid().as_raw()
 }
 
-pub(super) fn check_executable(place: &Path) -> io::Result<()> {
-    let path = std::ffi::CString::new(place.as_os_str().as_bytes())?;
-    // SAFETY: all zeros are a valid `statvfs`, and the path is a C string.
-    let forbidden = unsafe {
-        let mut mount: libc::statvfs = std::mem::zeroed();
-        libc::statvfs(path.as_ptr(), &mut mount) == 0 && mount.f_flag & libc::ST_NOEXEC != 0
-    };
-    if forbidden { Err(io::Error::other("it is mounted noexec")) } else { Ok(()) }
+pub(super) fn may_dump_core() -> bool {
+    getrlimit(Resource::Core).current != Some(0)
 }

@@ -2,30 +2,64 @@
 
 use std::fs::{self, File};
 use std::io::{self, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use super::report::{Check, Line, Reporter, Stop};
 use super::{Group, Subject};
-use crate::child::{Tail, end_with_the_parent, was_killed};
+use crate::child::{Echoed, Tail, end_with_the_parent, was_killed};
 
 /// glibc then scribbles on new and freed memory, and caches none that would pass for a leak.
 const STRICT_HEAP: &str = "glibc.malloc.perturb=85:glibc.malloc.tcache_count=0";
 
-type Request = (Group, Subject, PathBuf);
+fn report_file(group: Group, subject: &Subject) -> PathBuf {
+    subject.scratch.join(format!("{}.report", group.name()))
+}
+
+/// What a report says.
+#[derive(Default)]
+struct Reported {
+    checks: Vec<Check>,
+    /// The check that began last and did not end, and its device.
+    running: Option<(String, Option<String>)>,
+    finished: bool,
+}
+
+fn read_report(path: &Path) -> io::Result<Reported> {
+    let mut report = Reported::default();
+    for line in fs::read_to_string(path)?.lines().flat_map(serde_json::from_str) {
+        match line {
+            Line::Began(name, device) => report.running = Some((name, device)),
+            Line::Ended(check) => {
+                report.checks.push(check);
+                report.running = None;
+            }
+            Line::Finished => report.finished = true,
+        }
+    }
+    Ok(report)
+}
+
+/// Runs those of the group's checks that have `name`, or start with it, with no child and no deadline.
+pub fn run_here(group: Group, name: &str, subject: &Subject) -> io::Result<Vec<Check>> {
+    let path = report_file(group, subject);
+    let only = Some(name.to_owned());
+    group.run(subject, &Reporter { group: group.name(), only, file: File::create(&path)? });
+    Ok(read_report(&path)?.checks)
+}
 
 /// The parent's side.
 pub fn run(group: Group, subject: &Subject) -> io::Result<Vec<Check>> {
-    let report = subject.scratch.join(format!("{}.report", group.name()));
+    let report = report_file(group, subject);
     let (progress, (output, printed)) = (File::create(&report)?, io::pipe()?);
-    let output = Tail::of(output)?;
-    let request = serde_json::to_string(&(group, subject, &report))? + "\n";
+    let output = Tail::of(Echoed(output))?;
+    let request = serde_json::to_string(&(group, subject))? + "\n";
     let mut tunables = std::ffi::OsString::from(STRICT_HEAP);
     tunables.extend([":".into(), std::env::var_os("GLIBC_TUNABLES").unwrap_or_default()]);
     let mut child = Command::new(std::env::current_exe()?)
         .args(["check", "--child"])
-        .arg(&subject.file)
+        .args([&subject.scratch, &subject.file])
         .env("GLIBC_TUNABLES", tunables)
         .stdin(Stdio::piped())
         .stdout(printed.try_clone()?)
@@ -51,17 +85,9 @@ pub fn run(group: Group, subject: &Subject) -> io::Result<Vec<Check>> {
         std::thread::sleep(Duration::from_millis(2));
     };
 
-    let (mut checks, mut running, mut finished) = (Vec::new(), None, false);
-    for line in fs::read_to_string(&report)?.lines().flat_map(serde_json::from_str) {
-        match line {
-            Line::Began(name, device) => running = Some((name, device)),
-            Line::Ended(check) => {
-                checks.push(check);
-                running = None;
-            }
-            Line::Finished => finished = true,
-        }
-    }
+    let Reported { mut checks, running, finished } = read_report(&report)?;
+    // This also waits for the rest of its output to be passed on.
+    let last_words = output.last_words();
     let fate = match status {
         Some(status) if status.success() && finished => return Ok(checks),
         Some(status) if finished => format!("the process failed as it exited ({status})"),
@@ -71,19 +97,24 @@ pub fn run(group: Group, subject: &Subject) -> io::Result<Vec<Check>> {
     };
     let (name, device) = running.unwrap_or((group.name(), None));
     let rest = if finished { "" } else { "; the rest of this group did not run" };
-    let failure = Stop::Failed(format!("{fate}{}{rest}", output.last_words()));
+    let failure = Stop::Failed(format!("{fate}{last_words}{rest}"));
     checks.push(Check::new(&name, device.as_deref(), Err(failure)));
     Ok(checks)
 }
 
 /// The child's side. It exits as a program does, so the plugin's destructors are tried too.
-pub fn serve() -> ! {
+pub fn serve(file: &Path, scratch: &Path) -> ! {
     let mut line = String::new();
     io::stdin().read_line(&mut line).expect("the parent writes a request");
-    let (group, subject, report): Request = serde_json::from_str(&line).expect("and it is JSON");
-    end_with_the_parent();
-    let file = File::options().append(true).open(report).expect("the parent made the report");
-    let report = Reporter { group: group.name(), file };
+    let (group, subject): (Group, Subject) = serde_json::from_str(&line).expect("and it is JSON");
+    let subject = Subject { file: file.to_owned(), scratch: scratch.to_owned(), ..subject };
+    if let Err(error) = end_with_the_parent() {
+        eprintln!("{}", crate::no_thread(error));
+        std::process::exit(1);
+    }
+    let file = File::options().append(true).open(report_file(group, &subject));
+    let file = file.expect("the parent made the report");
+    let report = Reporter { group: group.name(), only: None, file };
     group.run(&subject, &report);
     report.write(&Line::Finished);
     std::process::exit(0)

@@ -1,5 +1,6 @@
 //! The plugin in a real host: loading it, swapping it for itself, and unloading it.
 
+use std::fs;
 use std::io;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -8,7 +9,7 @@ use std::thread;
 use std::time::Duration;
 
 use hotbay::plugin_api::abi;
-use hotbay::{Accelerator, Builder, EventKind, Host, Step, Subscription};
+use hotbay::{Accelerator, Builder, Code, EventKind, Host, Step, Subscription};
 use hotbay_cases::noise;
 use serde_json::json;
 
@@ -23,17 +24,20 @@ const SWAPS: usize = 3;
 /// A host with this plugin alone, and none of the user's pins or policy.
 fn start(subject: &Subject, builder: Builder) -> Checked<(Host, Subscription, Vec<Accelerator>)> {
     let dir = tempfile::tempdir_in(&subject.scratch)?.keep();
-    let entry = dir.join(format!("plugin{}", std::env::consts::DLL_SUFFIX));
+    let ending = if subject.file.is_dir() { ".hotbay" } else { std::env::consts::DLL_SUFFIX };
+    let (entry, config_file) = (dir.join(format!("plugin{ending}")), dir.join("config.json"));
     present(&subject.file, &entry)?;
-    let builder = builder.plugin_dir(dir).builtin(false).config(json!({
+    let config = json!({
         "allow_world_writable": true,
-        "cache_dir": subject.scratch,
-        "state_dir": subject.scratch,
+        "cache_dir": "..",
+        "state_dir": "..",
         // The group `ops` runs the trial's cases, and says more about a failure.
         "trial_seconds": 0,
         "timeout_seconds": subject.timeout.as_secs().min(86_400),
         "plugins": { &subject.manifest.id: { "config": subject.config } },
-    }));
+    });
+    fs::write(&config_file, config.to_string())?;
+    let builder = builder.plugin_dir(dir).builtin(false).config_file(config_file);
     let events = builder.subscribe();
     let host = builder.start()?;
     let devices = host.accelerators().list();
@@ -44,14 +48,17 @@ fn start(subject: &Subject, builder: Builder) -> Checked<(Host, Subscription, Ve
     if let Some(error) =
         refusals.chain(status.plugins.into_iter().map(|own| own.error)).flatten().next()
     {
-        // The host knows the file only by the link.
-        let words =
-            error.message().split_once(&format!("plugin{}: ", std::env::consts::DLL_SUFFIX));
-        let words = words.map_or(error.message(), |(_, words)| words);
-        return Err(Stop::Failed(format!("[{}] {words}\n  help: {}", error.code(), error.help())));
+        return Err(failure(&error));
     }
     ensure!(!devices.is_empty(), "it lists no device");
     Ok((host, events, devices))
+}
+
+/// The host knows the plugin only by the name `plugin`, which its errors start with.
+fn failure(error: &hotbay::Error) -> Stop {
+    let after = |ending| error.message().split_once(&format!("plugin{ending}: ")).map(|it| it.1);
+    let words = after(std::env::consts::DLL_SUFFIX).or(after(".hotbay")).unwrap_or(error.message());
+    Stop::Failed(format!("[{}] {words}\n  help: {}", error.code(), error.help()))
 }
 
 /// Through a link, the host finds the libraries beside the real file.
@@ -63,14 +70,20 @@ fn present(file: &Path, entry: &Path) -> io::Result<()> {
 /// A symbolic link takes a privilege, so the libraries beside the file are brought along.
 #[cfg(windows)]
 fn present(file: &Path, entry: &Path) -> io::Result<()> {
-    use std::fs;
+    if file.is_dir() {
+        fs::create_dir(entry)?;
+        for member in fs::read_dir(file)? {
+            let (from, to) = member.map(|it| (it.path(), entry.join(it.file_name())))?;
+            if from.is_dir() { present(&from, &to)? } else { fs::copy(from, to).map(drop)? }
+        }
+        return Ok(());
+    }
     fs::copy(file, entry)?;
     for neighbour in fs::read_dir(std::path::absolute(file)?.with_file_name(""))? {
         let path = neighbour?.path();
         let place = entry.with_file_name(path.file_name().unwrap_or_default());
         if path.extension().is_some_and(|end| end.eq_ignore_ascii_case("dll"))
-            && hotbay::inspect(&path)
-                .is_err_and(|error| *error.code() == hotbay::Code::NOT_A_PLUGIN)
+            && hotbay::inspect(&path).is_err_and(|error| *error.code() == Code::NOT_A_PLUGIN)
             && !place.exists()
         {
             fs::hard_link(&path, &place).or_else(|_| fs::copy(&path, &place).map(drop))?;
@@ -87,6 +100,12 @@ pub fn load(subject: &Subject, report: &Reporter) {
 
 pub fn swap(subject: &Subject, report: &Reporter) {
     report.check("probe", None, || start(subject, Host::builder()).map(drop));
+    report.check("statics", None, || {
+        let status = start(subject, Host::builder())?.0.status();
+        let mut warnings = status.plugins.iter().flat_map(|plugin| &plugin.warnings);
+        let shared = warnings.find(|warning| *warning.code() == Code::SHARED_STATICS);
+        shared.map_or(Ok(()), |warning| Err(failure(warning)))
+    });
     report.check("under-traffic", None, || {
         need_overlap(subject)?;
         let (host, _, devices) = start(subject, Host::builder())?;

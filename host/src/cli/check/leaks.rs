@@ -95,6 +95,11 @@ fn process() -> Checked<[i64; 4]> {
     let space = 1024 * size.and_then(|kib| kib.parse().ok()).unwrap_or(0);
     // SAFETY: `mallinfo` has no precondition. Unlike `mallinfo2`, every glibc has it.
     let heap = i64::from(unsafe { libc::mallinfo() }.uordblks as u32);
+    // SAFETY: the name is a C string, and the symbol is only looked for.
+    let has_sanitizer =
+        !unsafe { libc::dlsym(libc::RTLD_DEFAULT, c"__lsan_disable".as_ptr()) }.is_null();
+    // A sanitizer holds freed memory back for a long time, and looks for leaks itself.
+    let [heap, space] = if has_sanitizer { [0, 0] } else { [heap, space] };
     Ok([heap, space, entries("/proc/self/task")?, entries("/proc/self/fd")?])
 }
 

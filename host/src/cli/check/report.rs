@@ -90,6 +90,8 @@ pub enum Line {
 /// Appends to a file, so nothing that the plugin prints can pass for a result.
 pub struct Reporter {
     pub group: String,
+    /// If it is set, only the checks of this name, or below it, are run.
+    pub only: Option<String>,
     pub file: File,
 }
 
@@ -102,6 +104,13 @@ impl Reporter {
     /// Runs one check. If the process ends meanwhile, the parent blames this one.
     pub fn check(&self, name: &str, device: Option<&str>, check: impl FnOnce() -> Checked) {
         let name = format!("{}/{name}", self.group);
+        if self
+            .only
+            .as_ref()
+            .is_some_and(|only| !format!("{name}/").starts_with(&format!("{only}/")))
+        {
+            return;
+        }
         self.write(&Line::Began(name.clone(), device.map(str::to_owned)));
         self.write(&Line::Ended(Check::new(&name, device, check())));
     }

@@ -11,8 +11,9 @@ use tempfile::NamedTempFile;
 use super::array::{Array, count};
 
 const MAGIC: &[u8] = b"\x93NUMPY";
-/// NumPy itself refuses a header over 10,000 bytes.
-const MOST_HEADER_BYTES: usize = 1 << 16;
+/// NumPy's own limit on a header's text, and the most bytes that come before that text.
+const MOST_TEXT_BYTES: usize = 10_000;
+const LONGEST_PREAMBLE: usize = 12;
 
 /// NumPy's name for a type, without its byte order. It has none for bf16.
 fn type_code(data_type: DataType) -> String {
@@ -32,10 +33,13 @@ pub fn read(path: &Path) -> Result<Array> {
 
     let mut file = File::open(path).map_err(unreadable)?;
     let mut start = Vec::new();
-    (&mut file).take(MOST_HEADER_BYTES as u64).read_to_end(&mut start).map_err(unreadable)?;
-    let header_len = match start.strip_prefix(MAGIC) {
-        Some(&[1, _, a, b, ..]) => 10 + u16::from_le_bytes([a, b]) as usize,
-        Some(&[2 | 3, _, a, b, c, d, ..]) => 12 + u32::from_le_bytes([a, b, c, d]) as usize,
+    (&mut file)
+        .take((LONGEST_PREAMBLE + MOST_TEXT_BYTES) as u64)
+        .read_to_end(&mut start)
+        .map_err(unreadable)?;
+    let (preamble, text_len) = match start.strip_prefix(MAGIC) {
+        Some(&[1, _, a, b, ..]) => (10, u16::from_le_bytes([a, b]) as usize),
+        Some(&[2 | 3, _, a, b, c, d, ..]) => (12, u32::from_le_bytes([a, b, c, d]) as usize),
         Some(&[version @ (0 | 4..), ..]) => {
             return Err(invalid(format!("its format, version {version}, is unknown")));
         }
@@ -47,10 +51,14 @@ pub fn read(path: &Path) -> Result<Array> {
         }
         _ => return Err(truncated()),
     };
-    if header_len > MOST_HEADER_BYTES {
-        return Err(invalid("its header is implausibly long".to_owned()));
+    if text_len > MOST_TEXT_BYTES {
+        return Err(invalid(format!(
+            "its header is implausibly long: over {MOST_TEXT_BYTES} bytes"
+        )));
     }
-    let (header, rest) = start.split_at_checked(header_len).ok_or_else(truncated)?;
+    let header_len = preamble + text_len;
+    let (header, rest) = start.split_at_mut_checked(header_len).ok_or_else(truncated)?;
+    drop_python_2_marks(&mut header[preamble..]);
     let header = parse_header(header)
         .map_err(|reason| invalid(format!("its header cannot be read: {reason}")))?;
 
@@ -90,7 +98,7 @@ pub fn read(path: &Path) -> Result<Array> {
         shape.reverse();
     }
     let mut array = Array::zeros(&name, data_type, shape)?;
-    let filled = rest.chain(file).read_exact(array.bytes_mut());
+    let filled = (&*rest).chain(file).read_exact(array.bytes_mut());
     filled.map_err(|error| {
         if error.kind() == io::ErrorKind::UnexpectedEof { truncated() } else { unreadable(error) }
     })?;
@@ -100,9 +108,28 @@ pub fn read(path: &Path) -> Result<Array> {
     if is_fortran { array.transposed() } else { Ok(array) }
 }
 
+/// Python 2 wrote some integers as `2L`, and some strings as `u'<f4'`. NumPy still reads those.
+fn drop_python_2_marks(text: &mut [u8]) {
+    let mut is_quoted = false;
+    for at in 0..text.len() {
+        let (before, after) = (text[..at].last(), text.get(at + 1));
+        match text[at] {
+            b'\'' | b'"' => is_quoted = !is_quoted,
+            b'L' if !is_quoted && before.is_some_and(u8::is_ascii_digit) => text[at] = b' ',
+            b'u' if !is_quoted && after == Some(&b'\'') => text[at] = b' ',
+            _ => {}
+        }
+    }
+}
+
 fn parse_header(bytes: &[u8]) -> Result<NpyHeader, String> {
     // The parser's time is exponential in the nesting, and no plain array's header nests.
-    if bytes.iter().skip(12).filter(|byte| b"([{".contains(byte)).count() > 8 {
+    let brackets = || bytes.iter().skip(12).filter(|byte| b"([{}])".contains(byte));
+    let depths = brackets().scan(0, |depth, bracket| {
+        *depth += if b"([{".contains(bracket) { 1 } else { -1 };
+        Some(*depth)
+    });
+    if brackets().count() > 16 || depths.max() > Some(2) {
         return Err("it describes records, not numbers".to_owned());
     }
     // The parser multiplies the sizes unchecked.

@@ -117,9 +117,10 @@ impl Exercise {
         let stop = Arc::new(AtomicBool::new(false));
         let spawn = |worker: Worker| {
             let stop = stop.clone();
-            thread::spawn(move || worker.run(&stop))
+            thread::Builder::new().spawn(move || worker.run(&stop)).map_err(crate::no_thread)
         };
-        let threads = workers.into_iter().map(spawn).collect();
+        let threads = workers.into_iter().map(spawn).collect::<Result<_>>();
+        let threads = threads.inspect_err(|_| stop.store(true, Relaxed))?;
         let (device, bytes) = (accelerator.id(), (each * THREADS * size_of::<f32>()) as u64);
         let text = format!(
             "{THREADS} threads on {device}, {} resident: {}",
@@ -315,6 +316,8 @@ impl Worker {
             expected.iter_mut().zip(values).for_each(|(y, x)| *y += 2.0 * x);
         }
         let mut out = summary.call(|| stream.alloc::<f32>(WINDOW))?;
+        // No answer is a fraction, so an element that is left unwritten cannot be right by chance.
+        summary.call(|| stream.fill(&mut out, 0.5))?;
         if let Some(kernel) = &self.kernel {
             summary.call(|| stream.run(kernel, WINDOW, args![3.0_f32, x, &*state, &mut out]))?;
             let blend: Vec<_> = values.iter().zip(&*expected).map(|(x, y)| 3.0 * x + y).collect();

@@ -8,12 +8,13 @@ use std::io::{self, Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
 use std::sync::{Arc, Weak};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use hotbay::{Code, Error, Host, Result, Status};
 
 const MOST_CONNECTIONS: usize = 128;
 const MOST_REQUEST_BYTES: usize = 16 << 10;
+/// For the whole of one exchange.
 const PATIENCE: Duration = Duration::from_secs(10);
 const TEXT: &str = "text/plain; charset=utf-8";
 
@@ -31,9 +32,12 @@ pub fn bind(address: &str) -> Result<(TcpListener, SocketAddr)> {
 }
 
 /// Serves until the process ends, and says "stopping" once the host is gone.
-pub fn start(listener: TcpListener, host: &Arc<Host>) {
+pub fn start(listener: TcpListener, host: &Arc<Host>) -> Result<()> {
     let host = Arc::downgrade(host);
-    thread::spawn(move || accept(&listener, &host));
+    thread::Builder::new()
+        .spawn(move || accept(&listener, &host))
+        .map(drop)
+        .map_err(crate::no_thread)
 }
 
 fn accept(listener: &TcpListener, host: &Weak<Host>) {
@@ -55,13 +59,41 @@ fn accept(listener: &TcpListener, host: &Weak<Host>) {
         // A client that fails, or that no thread can be had for, has only itself to tell.
         let _ = thread::Builder::new()
             .name("hotbay-http".to_owned())
-            .spawn(move || serve(&connection, &host));
+            .spawn(move || serve(Timed(&connection, Instant::now() + PATIENCE), &host));
     }
 }
 
-fn serve(mut connection: &TcpStream, host: &Weak<Host>) -> io::Result<()> {
-    connection.set_read_timeout(Some(PATIENCE))?;
-    connection.set_write_timeout(Some(PATIENCE))?;
+/// A connection on which every read and write ends by one deadline.
+struct Timed<'a>(&'a TcpStream, Instant);
+
+impl Timed<'_> {
+    fn time_left(&self) -> io::Result<Option<Duration>> {
+        self.1
+            .checked_duration_since(Instant::now())
+            .map(Some)
+            .ok_or(io::ErrorKind::TimedOut.into())
+    }
+}
+
+impl Read for Timed<'_> {
+    fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
+        self.0.set_read_timeout(self.time_left()?)?;
+        self.0.read(bytes)
+    }
+}
+
+impl Write for Timed<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.set_write_timeout(self.time_left()?)?;
+        self.0.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.0.flush()
+    }
+}
+
+fn serve(mut connection: Timed, host: &Weak<Host>) -> io::Result<()> {
     let (mut bytes, mut len) = (vec![0; MOST_REQUEST_BYTES], 0);
     let ((status, content_type, body), is_head) = loop {
         let read = connection.read(&mut bytes[len..])?;
@@ -82,7 +114,7 @@ fn serve(mut connection: &TcpStream, host: &Weak<Host>) -> io::Result<()> {
     );
     connection.write_all((head + if is_head { "" } else { &body }).as_bytes())?;
     // Closing with bytes unread would reset the connection, and could lose the answer.
-    connection.shutdown(Shutdown::Write)?;
+    connection.0.shutdown(Shutdown::Write)?;
     io::copy(&mut connection.take(1 << 20), &mut io::sink()).map(drop)
 }
 

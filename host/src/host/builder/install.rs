@@ -1,23 +1,26 @@
 //! Judging a file that is in no plugin directory, and putting it into one.
 
-use std::fs::{self, File};
+mod placing;
+
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use semver::Version;
 use serde_json::Value;
 
 use super::Builder;
 use crate::backend::Staging;
-use crate::catalog::{Candidate, Catalog, Origin, Plugin, admit, config_of, is_library};
+use crate::catalog::{
+    Candidate, Catalog, Origin, Plugin, Sibling, admit, config_of, inspect, is_library,
+};
 use crate::config::{Problem, Settings};
-use crate::error::{Code, Error, Result, is_busy};
-use crate::file::{check_not_world_writable, open_regular};
+use crate::error::{Code, Error, Result};
+use crate::file::{check_not_world_writable, is_same_content, open_regular};
 use crate::quarantine::Quarantine;
 use crate::time_limit::TimeLimit;
 use crate::trial::{Declined, Trial};
+use placing::Incoming;
 
 /// The folder, within a plugin directory, for the build that each install replaced.
 const PREVIOUS: &str = ".previous";
@@ -60,13 +63,14 @@ impl Builder {
             .map_err(|problems| Problem::refusal(&problems).about(plugin.subject()))
     }
 
-    /// Admits and tries `file`, then renames a copy of it into the first plugin directory that
-    /// was named, or else the user's own. A watching host swaps it in.
+    /// Admits and tries `file`, which may be a bundle, then renames a copy of it into the first plugin
+    /// directory that was named, or else the user's own. A watching host swaps it in.
     ///
     /// It replaces only a build of the same backend, and keeps that build in `.previous` until the
     /// next one is replaced. A backend that is only unavailable here, as for want of a driver, is
     /// installed with a warning. So is one whose trial could not be run, unless the config has
-    /// `require_trial`. A quarantined build is refused.
+    /// `require_trial`. A quarantined build is refused, and so is a single file that would run on
+    /// other libraries there than those beside it now.
     pub fn install(&self, file: impl AsRef<Path>) -> Result<Installed> {
         let file = file.as_ref();
         let (plugin, settings) = (Arc::new(Plugin::read(file)?), self.settings()?);
@@ -82,25 +86,30 @@ impl Builder {
         }
         let id = &plugin.manifest.id;
         let dir = destination(&settings)?;
-        let name = file.file_name().and_then(|name| name.to_str()).filter(|_| is_library(file));
-        let name = name.map_or_else(|| library_name(id), str::to_owned);
+        let name = file.file_name().filter(|_| plugin.is_bundle() || is_library(file));
+        let name = name.map_or_else(|| library_name(id).into(), ToOwned::to_owned);
         let path = dir.join(&name);
-        let replaced = occupant(&path, id)?;
+        let is_occupied = is_occupied(&path, id)?;
 
-        // Hidden, so that no scan takes it. The probe tries these very bytes, in their new place.
-        let incoming = copy_into(&dir, file).map_err(|error| unwritable(&dir, &error))?;
-        let candidate =
-            Candidate { plugin: as_if_at(&plugin, &incoming), ..Candidate::clone(&candidate) };
-        let warnings =
-            self.try_out(&candidate, &settings).map_err(|error| error.about(file.display()))?;
+        // The trial runs these very bytes, with the libraries that they will have in their new place.
+        let incoming = Incoming::new(file, &path).map_err(|error| unwritable(&dir, &error))?;
+        let there = as_if_at(&plugin, &path).kept_at(incoming.path());
+        let left_behind = left_behind(&plugin, &there).map_err(|it| it.about(file.display()))?;
+        let candidate = Candidate { plugin: there, ..Candidate::clone(&candidate) };
+        let mut warnings = self.try_out(&candidate, &settings).map_err(|error| {
+            let is_missing = *error.code() == Code::MISSING_DEPENDENCY;
+            left_behind.clone().filter(|_| is_missing).unwrap_or(error).about(file.display())
+        })?;
+        warnings.extend(left_behind);
 
-        let is_new = replaced.is_some_and(|old| old.sha256() != plugin.sha256());
+        let is_new =
+            is_occupied && !Plugin::read(&path).is_ok_and(|old| old.sha256() == plugin.sha256());
         let previous = is_new.then(|| dir.join(PREVIOUS).join(&name));
         if let Some(previous) = &previous {
-            let keep = || Ok(copy_into(&dir.join(PREVIOUS), &path)?.persist(previous)?);
-            keep().map_err(|error| unwritable(previous, &error))?;
+            let kept = Incoming::new(&path, previous).and_then(Incoming::place);
+            kept.map_err(|error| unwritable(previous, &error))?;
         }
-        rename_over(incoming, &path).map_err(|error| unwritable(&path, &error))?;
+        incoming.place().map_err(|error| unwritable(&path, &error))?;
         Ok(Installed {
             warnings: warnings.into_iter().chain(outranked(&plugin, &settings)).collect(),
             id: id.clone(),
@@ -161,13 +170,13 @@ fn library_name(id: &str) -> String {
     format!("{DLL_PREFIX}{}{DLL_SUFFIX}", id.replace('-', "_"))
 }
 
-/// The build of `id` that is at `path`. Anything else there is not ours to replace.
-fn occupant(path: &Path, id: &str) -> Result<Option<Plugin>> {
+/// Whether a build of `id` is at `path`, whole or not. Anything else there is not ours to replace.
+fn is_occupied(path: &Path, id: &str) -> Result<bool> {
     if path.symlink_metadata().is_err() {
-        return Ok(None);
+        return Ok(false);
     }
-    match Plugin::read(path) {
-        Ok(plugin) if plugin.manifest.id == id => Ok(Some(plugin)),
+    match inspect(path) {
+        Ok(manifest) if manifest["id"] == id => Ok(true),
         _ => Err(Error::invalid(
             format!("{} exists, and is not a build of \"{id}\"", path.display()),
             "remove it, or give the new file another name",
@@ -175,47 +184,41 @@ fn occupant(path: &Path, id: &str) -> Result<Option<Plugin>> {
     }
 }
 
-/// A whole copy of `file` under a hidden name, which is removed unless it is persisted.
-fn copy_into(dir: &Path, file: &Path) -> io::Result<tempfile::TempPath> {
-    let (mut folders, mut files) = (fs::DirBuilder::new(), tempfile::Builder::new());
-    #[cfg(unix)]
-    {
-        use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
-        folders.mode(0o755);
-        files.permissions(fs::Permissions::from_mode(0o755));
-    }
-    folders.recursive(true).create(dir)?;
-    let mut copy = files.prefix(".incoming-").tempfile_in(dir)?;
-    io::copy(&mut open_regular(file)?, copy.as_file_mut())?;
-    File::sync_all(copy.as_file())?;
-    Ok(copy.into_temp_path())
-}
-
-/// Windows replaces no file that is open, as it is for a moment when a host scans it.
-fn rename_over(mut copy: tempfile::TempPath, path: &Path) -> io::Result<()> {
-    let deadline = Instant::now() + Duration::from_secs(2);
-    loop {
-        let Err(failure) = copy.persist(path) else { return Ok(()) };
-        let is_denied = cfg!(windows) && failure.error.kind() == io::ErrorKind::PermissionDenied;
-        if !(is_denied || is_busy(&failure.error)) || Instant::now() > deadline {
-            return Err(failure.error);
-        }
-        copy = failure.path;
-        std::thread::sleep(Duration::from_millis(20));
-    }
-}
-
-/// `plugin`, with its bytes and its sibling libraries taken from `place`.
+/// `plugin`, with the libraries that it would find at `place`. A bundle takes its own along.
 fn as_if_at(plugin: &Plugin, place: &Path) -> Arc<Plugin> {
-    let named = |plugin: &Plugin, name: &Path| {
-        let mut plugin = plugin.clone();
-        if let Origin::File { path, .. } = &mut plugin.origin {
-            name.clone_into(path);
+    let mut plugin = plugin.clone();
+    if let Origin::File { path, in_bundle: None, .. } = &mut plugin.origin {
+        place.clone_into(path);
+    }
+    Arc::new(plugin).with_siblings()
+}
+
+/// Fails if the plugin would find other bytes `there` for a library that is beside it `here`. Returns
+/// a warning if it would find no such library, since the system may have one.
+fn left_behind(here: &Arc<Plugin>, there: &Plugin) -> Result<Option<Error>> {
+    let help = format!(
+        "make a bundle: put the plugin and its libraries, as they lie now, in a folder named \
+         {}.hotbay, and install that folder",
+        here.manifest.id
+    );
+    let (here, mut warning) = (here.with_siblings(), None);
+    for own in here.siblings().iter().filter(|it| !here.is_bundle() && it.place.is_relative()) {
+        let is_own = |it: &&Sibling| {
+            open_regular(&own.path).is_ok_and(|file| is_same_content(&file, &it.path))
+        };
+        let rivals: Vec<_> = there.siblings().iter().filter(|it| it.name == own.name).collect();
+        let stays =
+            format!("it needs {}, and {} would not come along", own.name, own.path.display());
+        match rivals.first() {
+            Some(_) if rivals.iter().any(is_own) => {}
+            Some(rival) => {
+                let message = format!("{stays}, so it would run on {}", rival.path.display());
+                return Err(Error::new(Code::LIBRARY_CONFLICT, message, help));
+            }
+            None => warning = Some(Error::new(Code::MISSING_DEPENDENCY, stays, &help)),
         }
-        Arc::new(plugin)
-    };
-    let there = named(plugin, place).with_siblings();
-    named(&there, plugin.path().unwrap_or(place)).kept_at(place)
+    }
+    Ok(warning)
 }
 
 fn outranked(plugin: &Plugin, settings: &Arc<Settings>) -> Option<Error> {

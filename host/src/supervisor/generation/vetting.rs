@@ -26,6 +26,8 @@ pub(in crate::supervisor) struct Terms {
     pub(in crate::supervisor) budget: Duration,
     /// The generation that it would replace, unless that is the same build with the same config.
     pub(in crate::supervisor) serving: Option<Serving>,
+    /// That generation is of another build.
+    pub(in crate::supervisor) replaces_other_code: bool,
     /// It will not share a process with the generation that it would replace.
     pub(in crate::supervisor) is_alone: bool,
     /// The build served in this process until lately. It needs no trial, and only the known answers
@@ -48,7 +50,7 @@ impl Generation {
         settings: &Settings,
         limit: &TimeLimit,
     ) -> Result<()> {
-        let Terms { budget, serving, is_alone, has_served: false } = self.terms.clone() else {
+        let Terms { budget, serving, is_alone, has_served: false, .. } = self.terms.clone() else {
             return Ok(());
         };
         let is_required = self.candidate.rollout.require_trial;

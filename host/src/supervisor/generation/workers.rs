@@ -82,7 +82,6 @@ impl Generation {
             probe,
             id: self.source.plugin.clone(),
             staged: self.staged.clone(),
-            siblings: self.candidate.plugin.siblings().to_vec(),
             limits: self.limits(settings),
             notify: Box::new(notify),
         }))

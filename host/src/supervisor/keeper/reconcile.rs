@@ -140,7 +140,11 @@ impl Keeper {
         let (Some(current), Ok(serving)) = (&mut self.current, self.bay.serving()) else {
             return false;
         };
-        if current.is_isolated() != runs_isolated(candidate) {
+        // A new worker loads the libraries anew. This process keeps those that it has.
+        let has_other_libraries = !current.candidate.has_libraries_of(candidate);
+        if current.is_isolated() != runs_isolated(candidate)
+            || current.is_isolated() && has_other_libraries
+        {
             return false;
         }
         let is_new_config = current.candidate.config != candidate.config;
@@ -181,23 +185,19 @@ impl Keeper {
             self.publish();
             self.emit(EventKind::Reconfigured {});
         }
-        self.note_siblings(candidate);
+        if has_other_libraries {
+            self.review_libraries(&limit);
+        }
         true
     }
 
-    /// Warns when a library that is already in the process has changed on disk.
-    pub(super) fn note_siblings(&mut self, candidate: &Candidate) {
-        // Each worker loads the libraries anew.
-        for sibling in candidate.plugin.siblings().iter().filter(|_| !runs_isolated(candidate)) {
-            let earlier = self.siblings.insert(sibling.name.clone(), sibling.clone());
-            if earlier.is_some_and(|earlier| earlier.stamp != sibling.stamp) {
-                let path = sibling.path.display();
-                let message =
-                    format!("{path} has changed, but the process keeps the one that it loaded");
-                let error =
-                    Error::new(Code::RESTART_REQUIRED, message, "restart the program to use it");
-                self.emit(EventKind::Warning { error });
-            }
+    /// Shows what follows from a change to the libraries beside the current generation's file.
+    fn review_libraries(&mut self, limit: &TimeLimit) {
+        let Some(current) = &mut self.current else { return };
+        let warnings = current.review_libraries(limit).unwrap_or_else(|error| vec![error]);
+        self.publish();
+        for error in warnings {
+            self.emit(EventKind::Warning { error });
         }
     }
 

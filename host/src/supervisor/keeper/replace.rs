@@ -67,7 +67,6 @@ impl Keeper {
         };
         self.failures.remove(candidate);
         let old = self.current.replace(next.shown());
-        self.note_siblings(candidate);
         if let Some(old) = old {
             self.note_swap(&old, &swap, plan);
             self.retirement.add(old.hidden(), "it was replaced", step_limit);
@@ -129,7 +128,11 @@ impl Keeper {
         }
         // The trial needs room, and then the new generation does. The pools refill in between.
         self.make_room(limit);
-        next.load(&subject, self.settings(), limit)?;
+        let loaded = next.load(&subject, self.settings(), limit);
+        if loaded.as_ref().is_err_and(|error| *error.code() == Code::RESTART_REQUIRED) {
+            self.convict_untried();
+        }
+        loaded?;
         self.make_room(limit);
         let drain = self.drain_limit(limit);
         let held = in_the_way.as_ref().map(|_| self.bay.hold(&drain, pause)).transpose();

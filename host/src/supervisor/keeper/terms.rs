@@ -17,8 +17,11 @@ use crate::trial::{Build, Serving, ServingDevice};
 impl Keeper {
     /// A generation for the candidate that `plan` has chosen.
     pub(super) fn new_generation(&mut self, candidate: &Arc<Candidate>, plan: &Plan) -> Generation {
-        let is_alike =
-            |other: &Candidate| other.has_code_of(candidate) && other.config == candidate.config;
+        let is_alike = |other: &Candidate| {
+            other.has_code_of(candidate)
+                && other.has_libraries_of(candidate)
+                && other.config == candidate.config
+        };
         let kept = self
             .probation
             .kept(candidate)
@@ -32,6 +35,7 @@ impl Keeper {
                 candidate.rollout.trial
             },
             serving: current.map(|current| self.describe(current, candidate, plan)),
+            replaces_other_code: current.is_some_and(|it| !it.candidate.has_code_of(candidate)),
             is_alone: runs_isolated(candidate)
                 || self.current.as_ref().is_some_and(Generation::is_isolated),
             has_served: kept.is_some(),

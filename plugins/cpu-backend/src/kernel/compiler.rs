@@ -4,14 +4,20 @@
 #[cfg_attr(windows, path = "compiler/windows.rs")]
 mod system;
 
-use std::env::consts::{DLL_SUFFIX, EXE_SUFFIX};
-use std::fs;
-use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+mod search;
 
-use hotbay_plugin_api::{Cache, Error, KernelSource, Result};
+use std::env::consts::DLL_SUFFIX;
+use std::fs::{self, File};
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use hotbay_plugin_api::{Cache, Error, ErrorKind, KernelSource, Result, places};
 use libloading::Library;
+use tempfile::TempDir;
+
+pub(crate) use search::locate;
 
 use super::source;
 use crate::Config;
@@ -20,27 +26,11 @@ use crate::device::Simd;
 const INSTALL_HELP: &str =
     "install gcc or clang with the C library's development files, or set the backend's `compiler`";
 
-/// Finds the compiler that the config names. The default, `cc`, stands for GCC or Clang where
-/// nothing has that name, as is usual on Windows.
-pub(crate) fn locate(name: &Path) -> Result<PathBuf> {
-    let others: &[&str] = if name == Path::new("cc") { &["gcc", "clang"] } else { &[] };
-    std::iter::once(name)
-        .chain(others.iter().map(Path::new))
-        .find_map(on_path)
-        .ok_or_else(|| no_compiler(format!("the C compiler `{}` was not found", name.display())))
-}
-
-fn on_path(name: &Path) -> Option<PathBuf> {
-    let path = std::env::var_os("PATH").unwrap_or_default();
-    // An absolute name replaces the folder that it is joined to. A relative folder is never used.
-    let folders = std::env::split_paths(&path).chain([PathBuf::new()]);
-    let mut places = folders.flat_map(|folder| {
-        let mut with_suffix = folder.join(name).into_os_string();
-        with_suffix.push(EXE_SUFFIX);
-        [with_suffix.into(), folder.join(name)]
-    });
-    places.find(|place: &PathBuf| place.is_absolute() && place.is_file())
-}
+const BODY_HELP: &str =
+    "the body is C, and sees its parameters, `i`, `row`, `col`, `cols` and the math functions";
+/// The first compile, at the backend's start, has the limit divided by this. The backend can then
+/// start without kernels before the host gives up on it.
+const FIRST_LIMIT_DIVISOR: u32 = 3;
 
 fn no_compiler(reason: String) -> Error {
     Error::unsupported(format!("{reason}, so portable kernels are off"))
@@ -56,6 +46,8 @@ pub(crate) struct Compiler {
     flags: Vec<&'static str>,
     math: String,
     debug: bool,
+    /// How many milliseconds one compile may take.
+    limit: AtomicU64,
     /// Held open, so that it is not loaded anew for each kernel.
     vector_math: Option<Library>,
     cache: Option<Cache>,
@@ -94,19 +86,29 @@ impl Compiler {
             program,
             math,
             debug: config.debug_kernels,
+            limit: AtomicU64::new(0),
             vector_math,
             cache: cache.ok(),
             compiled: AtomicU64::new(0),
             cached: AtomicU64::new(0),
         };
-        if let Err(error) =
+        compiler.set_limit(config.compile_limit() / FIRST_LIMIT_DIVISOR);
+        if let Err(cause) =
             compiler.build(&KernelSource::map("out = exp(out)").in_out::<f32>("out"))
         {
-            let error = no_compiler(format!("`{}` does not work ({error})", name.display()));
+            let mut error = no_compiler(format!("`{}` does not work ({cause})", name.display()));
+            if cause.kind() == ErrorKind::Unavailable {
+                error = error.with_help(cause.help());
+            }
             tracing::warn!("{error}");
             return Err(error);
         }
+        compiler.set_limit(config.compile_limit());
         Ok(compiler)
+    }
+
+    pub(crate) fn set_limit(&self, limit: Duration) {
+        self.limit.store(limit.as_millis() as u64, Relaxed);
     }
 
     pub(crate) fn has_vector_math(&self) -> bool {
@@ -131,11 +133,7 @@ impl Compiler {
             return Ok(library);
         }
 
-        // A container's temporary folder is often read-only.
-        let beside_cache = self.cache.as_ref().map(|cache| cache.path(&key).with_file_name(""));
-        let scratch = tempfile::TempDir::with_prefix("hotbay-cc-")
-            .or_else(|error| beside_cache.map_or(Err(error), tempfile::tempdir_in))
-            .map_err(io_error)?;
+        let scratch = self.scratch()?;
         // A debugger needs the source to stay where it was compiled.
         let kept = self.cache.as_ref().filter(|_| self.debug).map(|cache| cache.path(&key));
         let c_file = kept.unwrap_or_else(|| scratch.path().join("source")).with_extension("c");
@@ -144,6 +142,9 @@ impl Compiler {
         // The body's lines are numbered as a file of this name, which the compiler then quotes.
         fs::write(scratch.path().join("kernel"), &kernel.code).map_err(io_error)?;
         self.run(scratch.path(), &c_file, &built)?;
+        let library = open(&built).map_err(|error| {
+            Error::compile(format!("the kernel does not link: {error}"), BODY_HELP)
+        })?;
         self.compiled.fetch_add(1, Relaxed);
 
         if let Some(cache) = &self.cache
@@ -151,24 +152,58 @@ impl Compiler {
         {
             tracing::warn!("a kernel was not cached: {error}");
         }
-        from_cache().map_or_else(|| open(&built), Ok)
+        // A debugger and a profiler need the file to stay, as the cache's does.
+        Ok(from_cache().unwrap_or(library))
+    }
+
+    /// A new folder that has room, and from which a kernel can be loaded. A container's temporary
+    /// folder is often read-only or `noexec`.
+    fn scratch(&self) -> Result<TempDir> {
+        let in_cache = self.cache.as_ref().map(|cache| cache.path(&[]).with_file_name(""));
+        let mut failures = Vec::new();
+        for place in places::for_code(None).into_iter().chain(in_cache) {
+            match places::prepare(&place)
+                .and_then(|()| TempDir::with_prefix_in("hotbay-cc-", &place))
+            {
+                Ok(scratch) => return Ok(scratch),
+                Err(error) => failures.push(format!("{}: {error}", place.display())),
+            }
+        }
+        Err(Error::unavailable(format!(
+            "there is no folder to compile in ({})",
+            failures.join("; ")
+        ))
+        .with_help("set the backend's `cache_dir` to a folder that has room and allows execution"))
     }
 
     fn run(&self, scratch: &Path, c_file: &Path, built: &Path) -> Result<()> {
-        let mut command = Command::new(&self.program);
-        command.current_dir(scratch).env("TMPDIR", scratch).stdin(Stdio::null());
-        command.arg(c_file).arg("-o").arg(built).args(&self.flags);
-        // Ctrl-C is for the program to handle; it must not look like an error in the kernel.
-        system::shield(&mut command);
-        let output = command.output().map_err(io_error)?;
-        if output.status.success() {
+        let log = File::create(scratch.join("log")).map_err(io_error)?;
+        let mut command = system::command(&self.program);
+        command.arg(c_file).arg("-o").arg(built).args(&self.flags).current_dir(scratch);
+        command.env("TMPDIR", scratch).env("PATH", search::search_path(Some(&self.program)));
+        command.stdout(log.try_clone().map_err(io_error)?).stderr(log);
+        let (mut compiler, start) = (command.spawn().map_err(io_error)?, Instant::now());
+        let limit = Duration::from_millis(self.limit.load(Relaxed));
+        let status = loop {
+            // An error means that it has ended, and that the program has taken its status.
+            if let Some(status) = compiler.try_wait().transpose() {
+                break status.ok();
+            }
+            if start.elapsed() > limit {
+                system::kill(&mut compiler);
+                let _ = compiler.wait();
+                return Err(Error::unavailable(format!("the C compiler took more than {limit:?}"))
+                    .with_code("timeout")
+                    .with_help("if it is only slow, raise the backend's `compile_seconds`"));
+            }
+            std::thread::sleep((start.elapsed() / 32).min(Duration::from_millis(20)));
+        };
+        if system::has_succeeded(scratch, status).map_err(io_error)? {
             return Ok(());
         }
-        let log = String::from_utf8_lossy(&output.stderr);
-        Err(Error::compile(
-            format!("the kernel does not compile:\n{}", log.trim_end()),
-            "the body is C, and sees its parameters, `i`, `row`, `col`, `cols` and the math functions",
-        ))
+        let log = fs::read(scratch.join("log")).map_err(io_error)?;
+        let log = String::from_utf8_lossy(&log);
+        Err(Error::compile(format!("the kernel does not compile:\n{}", log.trim_end()), BODY_HELP))
     }
 }
 
@@ -187,15 +222,12 @@ fn flags(simd: Simd, debug: bool) -> Vec<&'static str> {
     [always, level].into_iter().flat_map(str::split_whitespace).collect()
 }
 
-fn open(path: &Path) -> Result<Library> {
+fn open(path: &Path) -> Result<Library, libloading::Error> {
     // SAFETY: the file is whole and was built from our own text, which has no constructor.
-    unsafe { Library::new(system::loadable(path)) }.map_err(|error| {
-        Error::unavailable(format!("the compiled kernel cannot be loaded: {error}"))
-            .with_help("set the backend's `cache_dir` to a folder that allows execution")
-    })
+    unsafe { system::open(path.to_owned()) }
 }
 
-fn io_error(error: std::io::Error) -> Error {
+fn io_error(error: io::Error) -> Error {
     Error::unavailable(format!("the C compiler could not be run: {error}"))
-        .with_help("check that the temporary folder is writable and has room")
+        .with_help("check the limits on processes and memory, and the room in the temporary folder")
 }

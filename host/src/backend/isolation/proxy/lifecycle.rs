@@ -15,7 +15,8 @@ use crate::backend::isolation::plugin_file::PluginFile;
 use crate::backend::isolation::wire::message::Request;
 use crate::backend::local::Ending;
 use crate::backend::worker_terms::WorkerTerms;
-use crate::error::{Code, Error, Result, SentError};
+use crate::error::{Error, Result, SentError};
+use crate::sync::no_thread;
 use crate::time_limit::Cancel;
 
 /// The size of the table of commands that the backend is known to take. It is a power of two.
@@ -33,7 +34,7 @@ impl Proxy {
 
     pub(in crate::backend::isolation) fn load_with(
         launcher: Launcher,
-        WorkerTerms { id, staged, siblings, limits, notify, .. }: WorkerTerms,
+        WorkerTerms { id, staged, limits, notify, .. }: WorkerTerms,
         flag: &Cancel,
     ) -> Result<Arc<Self>> {
         let state = State {
@@ -56,7 +57,6 @@ impl Proxy {
         let proxy = Arc::new(Self {
             id,
             launcher,
-            siblings,
             notify,
             state: Mutex::new(state),
             changed: Condvar::new(),
@@ -68,10 +68,7 @@ impl Proxy {
         let minded = proxy.launch(Some(flag)).map(drop).and_then(|()| {
             let (own, mut state) = (proxy.clone(), proxy.state.lock());
             let thread = std::thread::Builder::new().name("hotbay-minder".to_owned());
-            state.minder = Some(thread.spawn(move || own.mind()).map_err(|error| {
-                let message = format!("no thread can be started for a worker: {error}");
-                Error::new(Code::UNAVAILABLE, message, "raise the limit on processes")
-            })?);
+            state.minder = Some(thread.spawn(move || own.mind()).map_err(no_thread)?);
             state.life = state.starting.take();
             Ok(())
         });

@@ -57,8 +57,23 @@ impl Using<'_> {
             .map_err(|error| no_memory(&format!("{size} bytes cannot be allocated"), &error))
     }
 
+    /// Placing any buffer runs the plugin's code, so every frozen one is protected before the first.
+    fn protect_frozen(&self, buffers: &[(u64, Record)]) -> Result<()> {
+        let mut ranges = Vec::new();
+        for (_, Record { shape, home }) in buffers {
+            if let Home::Block { range, way, is_frozen: true } = home
+                && way.is_in_host()
+            {
+                self.map(&range.block, self.device(shape.device)?, self.work)?;
+                ranges.push((range.block.number, range.offset()..range.offset() + shape.size));
+            }
+        }
+        if ranges.is_empty() { Ok(()) } else { self.call(Request::Freeze(ranges), self.work) }
+    }
+
     /// Gives the worker those of these buffers that are in blocks.
     pub(super) fn place(&self, buffers: &[(u64, Record)], is_existing: bool) -> Result<()> {
+        self.protect_frozen(buffers)?;
         for some in buffers.chunks(PLACED_AT_ONCE) {
             let mut placements = Vec::new();
             for (buffer, Record { shape, home }) in some {
@@ -121,12 +136,13 @@ impl Using<'_> {
         };
         self.learn_pool_limit(shape.device)?;
         let range = Arc::new(self.find_room(shape, way, false)?);
-        self.proxy.huge_pages.want(&range, !zeroed);
         let record =
             Record { shape, home: Home::Block { range: range.clone(), way, is_frozen: false } };
         // `range` is let go inside, so that a failure leaves no block mapped for its sake.
         let numbers = self.add(vec![record], move |buffers| {
             self.place(buffers, false)?;
+            // This touches memory, so the backend must first have counted it against its limit.
+            self.proxy.huge_pages.want(&range, !zeroed);
             // SAFETY: nobody has the buffer yet.
             if zeroed && !unsafe { range.zero(true) } {
                 self.call::<()>(Request::Zero(buffers[0].0), self.work)?;

@@ -16,7 +16,8 @@ use crate::backend::isolation::watchdog::Watchdog;
 use crate::backend::isolation::wire::message::{Load, Request};
 use crate::backend::services::is_logged;
 use crate::backend::worker_terms::Notice;
-use crate::error::{Code, Error, Result};
+use crate::error::{Code, Result};
+use crate::sync::no_thread;
 use crate::time_limit::{Cancel, cancelled};
 
 /// This many deaths in a row are followed by a new worker at once.
@@ -43,10 +44,7 @@ impl Proxy {
             }
         };
         let (life, lifeline) =
-            Life::begin(&self.id, (self.launcher)()?, step, on_death).map_err(|it| {
-                let message = format!("no thread can be started for a worker: {it}");
-                Error::new(Code::UNAVAILABLE, message, "raise the limit on processes")
-            })?;
+            Life::begin(&self.id, (self.launcher)()?, step, on_death).map_err(no_thread)?;
         let mut state = self.state.lock();
         state.starting = Some(life.clone());
         let (worker, file, is_wanted) =
@@ -57,8 +55,8 @@ impl Proxy {
         }
         let load = Load {
             id: self.id.clone(),
-            file: file.map(|file| file.path()),
-            siblings: self.siblings.clone(),
+            file: file.as_ref().map(|file| file.path()),
+            siblings: file.map(|file| file.staged.siblings().to_vec()).unwrap_or_default(),
             log_levels: (abi::LOG_ERROR..=abi::LOG_TRACE)
                 .filter(|&level| is_logged(level))
                 .collect(),
@@ -131,6 +129,9 @@ impl Proxy {
         while let Some((mut state, life)) = self.watch() {
             let (found, death) = (Instant::now(), life.death().expect("it has died"));
             deaths = if life.since.elapsed() >= state.limits.retry { 0 } else { deaths };
+            if let Some(file) = state.file.as_ref().filter(|_| death.manner == Manner::Failed) {
+                file.staged.note_crash();
+            }
             state.ledger.lose_workers_memory(&death.error);
             self.has_lost.store(!state.ledger.lost.is_empty(), Release);
             if state.role == Role::Candidate && death.manner == Manner::Failed {

@@ -82,6 +82,8 @@ pub(crate) enum Request {
     /// as the next.
     Populate(u64, Vec<Range<usize>>),
     /// Makes buffers in blocks that are mapped. Each replaces any buffer that has its number.
+    /// Makes these ranges of these blocks read-only, ahead of the frozen buffers that lie there.
+    Freeze(Vec<(u64, Range<usize>)>),
     Place(Vec<Placement>),
     /// Makes a buffer in the backend's own memory.
     Alloc {

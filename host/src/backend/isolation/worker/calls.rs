@@ -35,8 +35,8 @@ impl Worker {
         match request {
             Request::Load(_) => unreachable!("a worker loads one plugin"),
             Request::Initialize(config) => {
-                let warnings = local.initialize(&config, flag)?.into_iter().map(SentError::from);
-                answer = Answer::of(warnings.collect::<Vec<_>>());
+                let warnings = [local.initialize(&config, flag)?, self.warnings.clone()].concat();
+                answer = Answer::of(Vec::from_iter(warnings.into_iter().map(SentError::from)));
             }
             Request::Start => local.start(flag).and_then(|()| self.commit_adopted(true))?,
             Request::Stop => self.stop(flag)?,
@@ -69,6 +69,15 @@ impl Worker {
             Request::Unmap(block) => memory.unmap(local, block)?,
             Request::Protect { is_writable } => memory.protect_all(local, is_writable)?,
             Request::Populate(block, ranges) => memory.populate(block, &ranges),
+            Request::Freeze(ranges) => {
+                for (block, range) in ranges {
+                    memory.prepare(
+                        memory.address_of(block) + range.start as u64,
+                        range.len(),
+                        true,
+                    )?;
+                }
+            }
             Request::Place(placements) => self.place(&placements)?,
             Request::Alloc { buffer, shape, zeroed } => self.alloc(buffer, shape, zeroed)?,
             Request::Zero(buffer) => {
