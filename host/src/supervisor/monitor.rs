@@ -199,7 +199,8 @@ impl Monitor {
                 check.is_overdue = true;
                 self.asked.append(&mut check.waiting);
                 let reason = format!("{what} did not finish within {limit:?}");
-                for record in self.listed() {
+                // Being late never makes a device better than it was.
+                for record in self.listed().filter(|it| it.device.health().status <= status) {
                     record.device.set_health(HealthReport::new(status, &reason));
                 }
                 answer(&mut self.asked);
