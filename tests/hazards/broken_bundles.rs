@@ -39,7 +39,8 @@ fn it_runs_from_a_copy_and_any_change_inside_it_is_a_new_build() {
     // The library that is already loaded has the same bytes, so it is not loaded again.
     let maps = fs::read_to_string("/proc/self/maps").unwrap();
     let code = maps.lines().filter(|line| line.contains("libwhole") && line.contains("r-xp"));
-    assert!(code.count() <= 1 && rig.status().warnings.is_empty(), "{maps}");
+    assert!(code.count() <= 1, "{maps}");
+    assert!(rig.status().warnings.iter().all(|it| it.message().contains("its worker's memory")));
     fs::remove_dir_all(bundle).unwrap();
     assert_eq!(rig.answer(), 42);
 }

@@ -51,11 +51,11 @@ fn wait_for_the_hung(site: &Site) -> usize {
 fn one_that_hangs_at_the_start_is_ended_in_time_for_the_built_in_ops() {
     let site = site_with(json!({ "timeout_seconds": 6 }), "SITE/bin/cc");
     fs::write(site.path("hang"), "").unwrap();
-    let ran = site.run(&["compute", "sum", "x.npy", "-o", "out.npy"]).exits(0);
-    assert!(ran.stderr.contains("took more than 2s"), "{ran:?}");
+    site.run(&["compute", "sum", "x.npy", "-o", "out.npy"]).exits(0);
+    assert_mentions(&site.run(&DOUBLE).exits(1).json(), "took more than 2s");
     assert_eq!(
         (read_npy::<f32>(&site.path("out.npy")).1, wait_for_the_hung(&site)),
-        (vec![2.0], 1)
+        (vec![2.0], 2)
     );
 }
 
