@@ -54,22 +54,20 @@ fn each_op_that_a_device_has_is_exercised_and_named() {
         for (data_type, f32_support) in [("f32", "count"), ("i16", "unsupported")] {
             let site = Site::new();
             site.configure(json!({ "health_seconds": 1e6 }));
-            let [switch, calls] = ["wrong", "calls"].map(|name| Switch::new(&site, name));
+            let [switch, mistakes] = ["wrong", "mistakes"].map(|name| Switch::new(&site, name));
             let can = json!({ "ops": [op], "data_types": [data_type], "languages": [] });
             let build = (Fixture::new(1).script("devices", json!([{ "capabilities": can }])))
                 .fault(&format!("supports-{op}-f32"), f32_support)
-                .count(&calls, "run")
+                .count(&mistakes, "mistake")
                 .defect_while(&switch, json!({ "op": op, "when": [], "error": { "short": "k" } }));
             site.install("libfix.so", &build.bytes());
             let mut running = site.serve(&["--no-builtin", "--exercise", "--resident", "1MiB"]);
             assert_eq!(running.events.expect("exercising")["exercised"], json!(["memory", op]));
-            let _on = (switch.on(), calls.on());
-            wait_until("the op is called", || calls.arrivals() > 4);
+            let _on = (switch.on(), mistakes.on());
+            wait_until("the op goes wrong", || mistakes.arrivals() > 4);
             let (status, events) = running.stop(libc::SIGINT);
-            assert!(
-                status == Some(1) && events.last().unwrap()["wrong"].as_u64() > Some(0),
-                "{op}"
-            );
+            let is_noticed = events.last().unwrap()["wrong"].as_u64() > Some(0);
+            assert!(status == Some(1) && is_noticed, "{op} of {data_type}: {status:?}, {events:?}");
         }
     }
 }

@@ -6,6 +6,7 @@
 //! too large to end within the call, so that a swap finds queued work to drain, streams that wait
 //! for each other, and dropped buffers that are still in use.
 
+use std::fmt::Display;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread::{self, JoinHandle};
@@ -90,12 +91,16 @@ impl Summary {
         expected: &[f32],
     ) -> Option<()> {
         if self.call(|| stream.download(buffer))? != expected {
-            self.wrong += 1;
-            if self.wrong == 1 {
-                tracing::error!("{what} gave a wrong answer");
-            }
+            self.count_wrong(format_args!("{what} gave a wrong answer"));
         }
         Some(())
+    }
+
+    fn count_wrong(&mut self, message: impl Display) {
+        self.wrong += 1;
+        if self.wrong == 1 {
+            tracing::error!("{message}");
+        }
     }
 }
 
@@ -267,13 +272,15 @@ impl Worker {
     fn round(&mut self, round: usize, summary: &mut Summary) -> Option<()> {
         self.small_ops(round, summary)?;
         if !self.other_ops.is_empty() && round.is_multiple_of(KNOWN_ANSWERS_EVERY) {
-            let is_right = summary.call(|| {
+            let wrong = summary.call(|| {
                 match self.stream.context().accelerator().check_known_answers() {
-                    Err(error) if *error.code() == Code::WRONG_ANSWER => Ok(false),
-                    checked => checked.map(|_| true),
+                    Err(error) if *error.code() == Code::WRONG_ANSWER => Ok(Some(error)),
+                    checked => checked.map(|_| None),
                 }
             })?;
-            summary.wrong += u64::from(!is_right);
+            if let Some(error) = wrong {
+                summary.count_wrong(error);
+            }
         }
         self.large_copies(round, summary)
     }
