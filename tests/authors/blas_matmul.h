@@ -7,6 +7,9 @@ bool can_multiply(HotbayOpCode op, const void *descriptor, uint64_t size) {
 }
 
 void multiply(const void *descriptor) {
+    // Streams run at once, and Debian's serial OpenBLAS has no locks of its own.
+    static std::mutex turn;
+    std::lock_guard<std::mutex> lock(turn);
     auto d = static_cast<const HotbayMatmulDescriptor *>(descriptor);
     auto order = [&](uint64_t flag) { return d->flags & flag ? CblasTrans : CblasNoTrans; };
     for (uint64_t which = 0; which < d->batch; which++) {

@@ -96,7 +96,7 @@ fn a_bundle_over_openblas_upgrades_that_library_live_when_it_is_isolated() {
         &dir.join("backend.cpp"),
         &[
             (r#""ops": ["add"]"#, r#""ops": ["add", "matmul"]"#),
-            ("namespace {\n", "#include <cblas.h>\nnamespace {\n"),
+            ("namespace {\n", "#include <cblas.h>\n#include <mutex>\nnamespace {\n"),
             (
                 "bool can_run(HotbayOpCode op, const void *descriptor, uint64_t size) {",
                 "#include \"blas_matmul.h\"\nbool can_run(HotbayOpCode op, const void *descriptor, uint64_t size) {\nif (can_multiply(op, descriptor, size)) return true;",
