@@ -4,7 +4,7 @@ use std::fs::{self, File};
 
 use hotbay::{Health, Host, Stream};
 use hotbay_test_support::{
-    Events, Fixture, Site, answer_of, answered, stay_in_process, stream_on, wait_until,
+    Events, Fixture, Site, Switch, answer_of, answered, stay_in_process, stream_on, wait_until,
 };
 use serde_json::{Value, json};
 
@@ -70,6 +70,25 @@ fn a_failing_check_or_wrong_answers_take_it_out_of_selection_until_it_recovers()
         ward.becomes("healthy");
         assert_eq!(ward.host.accelerators().best().unwrap().id(), "gpu:0");
     }
+}
+
+#[test]
+fn late_known_answers_do_not_make_an_unhealthy_device_merely_degraded() {
+    let site = Site::with_cpu();
+    let [ill, late] = ["ill", "late"].map(|name| Switch::new(&site, name));
+    let build = Fixture::gpu(1).fault_while(ill.path(), "health", "fault");
+    site.install("libgpu.so", &build.fault_while(late.path(), "run", "hold").bytes());
+    site.configure(json!({ "health_seconds": 1e6 }));
+    let (host, events) = Events::start(site.builder());
+    let ward = Ward { stream: stream_on(&host, "gpu:0"), host, events, site };
+    let is_ill = ill.on();
+    assert_eq!(ward.checked(), (Health::Unhealthy, "cpu:0".to_owned()));
+
+    let _is_late = late.on();
+    drop(is_ill);
+    ward.site.configure(json!({ "health_seconds": 1e6, "timeout_seconds": 3 }));
+    assert_eq!(ward.checked(), (Health::Unhealthy, "cpu:0".to_owned()));
+    assert!(late.arrivals() > 0, "the known answers were held up");
 }
 
 #[test]
