@@ -17,7 +17,8 @@ pub(crate) use {
 
 use crate::error::{Code, Error, Result};
 
-/// Starts a named thread, in the default floating-point mode. A process that has no thread to spare gets an error, not a panic.
+/// Starts a named thread, in the default floating-point mode. A process that has no thread to spare gets
+/// an error, not a panic.
 pub(crate) fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
     let start = || {
         crate::float_mode::reset();
