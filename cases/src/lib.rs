@@ -1,4 +1,4 @@
-//! The cases by which hotbay judges a backend's built-in ops. The trial, the health checks and
+//! The cases by which hotbay judges built-in ops, and the operands of named ones. The trial, the health checks and
 //! `hotbay check` all draw on them.
 //!
 //! A [`Case`] describes one call. A [`Problem`] is the bytes of its operands, and the judge of what
@@ -18,6 +18,7 @@ mod case;
 
 mod exact;
 mod real;
+mod strided;
 mod suite;
 
 mod problem;
@@ -26,6 +27,7 @@ pub use case::{Case, Shape, Types, Values};
 pub use problem::{Operand, Problem};
 pub use product::{Product, Scale};
 pub use random::noise;
+pub use strided::Strided;
 pub use suite::{exact_cases, large_product, random_case, real_cases};
 
 /// A byte that makes a NaN in every floating-point type, so that reading it spoils a result.

@@ -5,6 +5,8 @@
 
 mod command;
 mod crashes;
+mod foreign;
+mod frame;
 mod handles;
 mod image;
 mod instance;
@@ -23,9 +25,11 @@ mod worker_terms;
 pub(crate) use command::{
     Access, Argument, Command, LaunchSize, Matrix, Op, OpKind, Product, Repeat, Touch, Types,
 };
-pub(crate) use crashes::{CrashWatch, ProgramCode};
+pub(crate) use crashes::{CrashWatch, ProgramCode, UncheckedCall};
+pub(crate) use foreign::{FileMapping, ForeignMemory, Owner};
+pub(crate) use frame::{Frame, PlanTerms, Space};
 pub(crate) use handles::{
-    BufferHandle, DeviceHandle, EventHandle, Handle, KernelHandle, Place, StreamHandle,
+    BufferHandle, DeviceHandle, EventHandle, Handle, KernelHandle, Place, PlanHandle, StreamHandle,
 };
 pub(crate) use image::Image;
 pub(crate) use instance::{CallGuard, Description, Instance};

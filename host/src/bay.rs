@@ -32,7 +32,10 @@ mod usage;
 
 mod cells;
 
+mod provider;
 mod register;
+
+mod registry;
 
 // What a bay does. Each adds methods to `Bay`, and uses only those above it.
 mod release;
@@ -47,11 +50,13 @@ mod direct;
 mod events;
 mod phases;
 
+mod named;
 mod swap;
 
 #[cfg(all(test, unix))]
 mod tests;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::Duration;
@@ -59,13 +64,17 @@ use std::time::Duration;
 pub(crate) use cells::{BufferCell, Command, KernelCell, Region};
 pub(crate) use device::Device;
 pub(crate) use direct::Pin;
+pub(crate) use named::{Answer, Attempt};
+pub(crate) use provider::{Plan, Provider, is_stand_in, stand_in};
 pub(crate) use queue::Queue;
+pub(crate) use registry::{OpCell, Rank, Registry, Wanted};
 pub(crate) use release::WAIT_FOR_TRIM;
 pub(crate) use serving::ServingGuard;
 pub(crate) use swap::Held;
 
 use crate::backend::ListedDevice;
 use crate::error::{Error, Result};
+use crate::observe::{OpMeter, OpStatus};
 use crate::process::Process;
 use crate::sync::{AtomicBool, AtomicUsize, Mutex};
 use crate::task::Pool;
@@ -86,6 +95,10 @@ const COMPILING_THREADS: usize = 4;
 
 pub(crate) struct Bay {
     pub(crate) process: Process,
+    /// The named ops that its streams can run, which all the bays of a host share.
+    pub(crate) ops: Arc<Registry>,
+    /// For each named op that any of its generations has provided.
+    op_meters: parking_lot::Mutex<BTreeMap<String, Arc<OpMeter>>>,
     register: Arc<Gate<Register>>,
     devices: KnownDevices,
     marks: Arc<Marks>,
@@ -123,18 +136,28 @@ pub(crate) struct CheckPermit {
 
 impl Bay {
     /// `alarm` is called when a device is lost, or has had several faults.
-    pub(crate) fn new(plugin: &str, alarm: impl Fn() + Send + Sync + 'static) -> Arc<Self> {
-        Arc::new(Self::with_alarm(plugin, alarm))
+    pub(crate) fn new(
+        plugin: &str,
+        ops: Arc<Registry>,
+        alarm: impl Fn() + Send + Sync + 'static,
+    ) -> Arc<Self> {
+        Arc::new(Self::with_alarm(plugin, ops, alarm))
     }
 
     /// A bay for the checks that are made on a generation.
     pub(crate) fn private(plugin: &str) -> Arc<Self> {
-        Arc::new(Self { is_private: true, ..Self::with_alarm(plugin, || {}) })
+        Arc::new(Self { is_private: true, ..Self::with_alarm(plugin, Registry::private(), || {}) })
     }
 
-    fn with_alarm(plugin: &str, alarm: impl Fn() + Send + Sync + 'static) -> Self {
+    fn with_alarm(
+        plugin: &str,
+        ops: Arc<Registry>,
+        alarm: impl Fn() + Send + Sync + 'static,
+    ) -> Self {
         Self {
             process: Process::current(),
+            ops,
+            op_meters: Default::default(),
             register: Arc::default(),
             devices: KnownDevices::new(plugin, Arc::new(alarm)),
             marks: Arc::default(),
@@ -189,6 +212,10 @@ impl Bay {
     /// Every device that any generation has had, in the order of their first appearance.
     pub(crate) fn all_devices(&self) -> Vec<Arc<Device>> {
         self.devices.all()
+    }
+
+    pub(crate) fn op_statuses(&self) -> Vec<OpStatus> {
+        self.op_meters.lock().iter().map(|(name, meter)| OpStatus::new(name, meter)).collect()
     }
 
     /// The devices that the running generation last listed, best first.

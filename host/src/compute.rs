@@ -1,7 +1,7 @@
 //! The typed handles that programs hold.
 //!
 //! Each call here checks types and lengths, and hands the [`bay`](crate::bay) untyped bytes: most
-//! as one `Command`. Nothing here calls a plugin or takes a lock.
+//! as one `Command`. A named op's call is offered to one plan after another.
 
 // Each uses only those above it.
 mod accelerator;
@@ -15,9 +15,13 @@ mod stream;
 mod view;
 
 mod frozen;
+mod shaped;
+
+mod import;
 mod kernel;
 mod lease;
 mod matmul;
+mod named;
 mod ops;
 mod transfer;
 
@@ -25,6 +29,7 @@ mod private;
 
 mod cases;
 mod known_answers;
+mod op_checks;
 
 pub use accelerator::Accelerator;
 pub use argument::Arg;
@@ -33,9 +38,13 @@ pub(crate) use cases::{Omitted, Runner, claimed_cases, unsupported_in_use};
 pub use context::Context;
 pub use event::StreamEvent;
 pub use frozen::Frozen;
+pub use import::MappedFile;
 pub use kernel::{Extent, Grid, Kernel};
 pub use lease::Lease;
 pub use matmul::Matmul;
-pub(crate) use private::Examinee;
+pub use named::{NamedOp, WatchedOp};
+pub use op_checks::OpCheck;
+pub(crate) use op_checks::{Exam, Party, Turn};
+pub(crate) use private::{Examinee, Guest};
 pub use stream::Stream;
 pub use view::{View, ViewMut};

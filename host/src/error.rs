@@ -62,6 +62,8 @@ codes! {
     HASH_NOT_ALLOWED = "hash-not-allowed", Invalid;
     /// The plugin lacks something that the config requires, or that the program is using.
     MISSING_CAPABILITY = "missing-capability", Unsupported;
+    /// The plugin defines a named op otherwise than its other providers do.
+    SIGNATURE_MISMATCH = "signature-mismatch", Unavailable;
     /// A library that the plugin needs is absent, or of another version.
     MISSING_DEPENDENCY = "missing-dependency", Unavailable;
     /// The process has already loaded another library under the name of one that the plugin brings.
@@ -80,6 +82,8 @@ codes! {
     CANCELLED = "cancelled", Unavailable;
     /// The backend computed a wrong result.
     WRONG_ANSWER = "wrong-answer", Fault;
+    /// A new build of a named op gives another answer than the provider that serves.
+    DISAGREES = "disagrees", Invalid;
     /// The build is in the quarantine.
     QUARANTINED = "quarantined", Invalid;
     /// The build is slower than the serving one, on the shapes that the program uses.

@@ -3,12 +3,14 @@
 mod accelerators;
 mod builder;
 mod core;
+mod ops;
 
 use std::fmt;
 use std::sync::Arc;
 
 pub use accelerators::Accelerators;
 pub use builder::{Builder, Installed};
+pub use ops::{OpListing, OpProvider};
 
 use self::core::Core;
 use crate::error::Result;

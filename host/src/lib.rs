@@ -46,6 +46,8 @@ mod observe;
 
 mod config;
 
+mod definition;
+
 mod catalog;
 
 mod quarantine;
@@ -75,21 +77,24 @@ pub use backend::fuzz_worker_protocol;
 #[doc(hidden)]
 pub use catalog::fuzz_windows_library;
 pub use catalog::inspect;
+#[doc(hidden)]
+pub use compute::OpCheck;
 pub use compute::{
-    Accelerator, Arg, Buffer, Context, Extent, Frozen, Grid, Kernel, Lease, Matmul, Slice,
-    SliceMut, Stream, StreamEvent, View, ViewMut,
+    Accelerator, Arg, Buffer, Context, Extent, Frozen, Grid, Kernel, Lease, MappedFile, Matmul,
+    NamedOp, Slice, SliceMut, Stream, StreamEvent, View, ViewMut, WatchedOp,
 };
+pub use definition::OperandShape;
 pub use error::{Code, Error, Result};
-pub use host::{Accelerators, Builder, Host, Installed};
+pub use host::{Accelerators, Builder, Host, Installed, OpListing, OpProvider};
 pub use hotbay_plugin_api as plugin_api;
 pub use hotbay_plugin_api::{
     BackendKind, Capabilities, ComputeCapability, DataType, DeviceFacts, DeviceKind, Element,
-    ErrorKind, Form, Health, HealthReport, KernelSource, Language, MemoryKind, OpName, Param,
-    Reduction, Role, bf16, f16, semver, serde_json,
+    ErrorKind, Form, Health, HealthReport, KernelSource, Language, MemoryKind, OpMemory, OpName,
+    Param, Reduction, Role, bf16, f16, semver, serde_json,
 };
 pub use observe::{
-    Build, DeviceStatus, Event, EventKind, FileStatus, Metrics, PluginStatus, Source, Status,
-    Subscription, Swap,
+    Build, DeviceStatus, Event, EventKind, FileStatus, Metrics, OpStatus, PluginStatus, Source,
+    Status, Subscription, Swap,
 };
 pub use policy::Policy;
 #[doc(hidden)]

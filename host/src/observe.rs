@@ -9,8 +9,8 @@ mod status;
 pub(crate) use bus::Bus;
 pub use bus::Subscription;
 pub use event::{Event, EventKind, Source, Swap};
-pub(crate) use meter::{Meter, Reading, TIMED_EVERY, Tally};
-pub use status::{Build, DeviceStatus, FileStatus, Metrics, PluginStatus, Status};
+pub(crate) use meter::{Meter, OpMeter, Reading, TIMED_EVERY, Tally};
+pub use status::{Build, DeviceStatus, FileStatus, Metrics, OpStatus, PluginStatus, Status};
 
 use std::time::Duration;
 

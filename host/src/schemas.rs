@@ -41,12 +41,15 @@ fn wanted(root: &Path) -> BTreeMap<String, Value> {
         ("config.json".to_owned(), Settings::json_schema()),
         ("manifest.json".to_owned(), schema_for!(Manifest).to_value()),
         ("device.json".to_owned(), device()),
+        ("op.json".to_owned(), schema_for!(crate::definition::Document).to_value()),
         ("event.json".to_owned(), event()),
     ]);
     for folder in fs::read_dir(root.join("plugins")).unwrap() {
         if let Ok(text) = fs::read_to_string(folder.unwrap().path().join("manifest.json")) {
             let manifest: Manifest = serde_json::from_str(&text).unwrap();
-            schemas.insert(format!("{}.config.json", manifest.id), manifest.config_schema);
+            if manifest.op_memory.is_none() {
+                schemas.insert(format!("{}.config.json", manifest.id), manifest.config_schema);
+            }
         }
     }
     schemas

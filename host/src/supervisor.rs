@@ -11,9 +11,12 @@ mod failures;
 mod probation;
 mod survey;
 
-mod health;
+mod grounds;
+
 mod plan;
 mod shared;
+
+mod health;
 
 mod generation;
 mod watcher;
@@ -71,6 +74,7 @@ pub(crate) fn start(
     let shared = Arc::new(Shared {
         bus,
         board,
+        ops: Arc::default(),
         staging: Staging::default(),
         quarantine: Default::default(),
         options,
@@ -118,6 +122,7 @@ impl Supervisor {
             let _ = thread.join();
         }
         self.shared.board.close();
+        self.shared.ops.settle();
         self.shared.bus.close();
     }
 
@@ -261,6 +266,7 @@ impl Supervisor {
         if !was_ready {
             let devices = offer.selectable().map(|accelerator| accelerator.id()).collect();
             self.shared.bus.emit(None, EventKind::Ready { devices });
+            self.shared.ops.settle();
             board.settle();
         }
     }

@@ -7,6 +7,7 @@ mod timing;
 
 mod child;
 mod memory;
+mod named;
 mod parent;
 
 use std::time::Duration;
@@ -15,7 +16,7 @@ use hotbay_plugin_api::{ErrorKind, SwapMode};
 
 pub(crate) use child::own_probe_command;
 pub use child::probe_hook;
-pub(crate) use protocol::{Build, Serving, ServingDevice};
+pub(crate) use protocol::{Build, NamedTerms, Serving, ServingDevice};
 
 use crate::backend::Staged;
 use crate::catalog::Candidate;
@@ -24,7 +25,7 @@ use crate::config::Settings;
 use crate::error::{Code, Error, Result};
 use crate::probe::ProbeCommand;
 use crate::time_limit::TimeLimit;
-use memory::Memory;
+use memory::{Memory, Suspects};
 use parent::{Ending, Run};
 use protocol::{Findings, Request, Stage};
 
@@ -47,6 +48,7 @@ pub(crate) struct Trial<'a> {
     pub(crate) is_alone: bool,
     /// The generation that the build would replace.
     pub(crate) serving: Option<Serving>,
+    pub(crate) named: NamedTerms,
 }
 
 /// What a trial showed, if nothing that refuses the build.
@@ -88,12 +90,23 @@ fn untried(cause: &Error) -> Error {
     Error::new(Code::UNTRIED, message, "let a second process use the device, and leave it memory")
 }
 
+/// The warning for named ops that could not be compared with a provider that serves.
+pub(crate) fn uncompared(cause: &Error) -> Error {
+    let message = format!("its named ops could not be compared with those that serve: {cause}");
+    Error::new(Code::UNTRIED, message, "see that the program's results are still right")
+}
+
 /// The warning for cases that were left out, if any were.
-pub(crate) fn omission(Omitted { for_time, for_memory }: Omitted) -> Option<Error> {
-    let (count, cause, help) = match (for_time, for_memory) {
-        (0, 0) => return None,
-        (_, 0) => (for_time, "time", "if the device is only slow, raise `trial_seconds`"),
-        _ => (for_time + for_memory, "memory", "leave some of the device's memory free"),
+pub(crate) fn omission(Omitted { for_time, for_memory, for_size }: Omitted) -> Option<Error> {
+    let (count, cause, help) = match (for_time, for_memory, for_size) {
+        (0, 0, 0) => return None,
+        (0, 0, _) => {
+            (for_size, "memory", "give the program a check of its own for such large operands")
+        }
+        (_, 0, _) => {
+            (for_time + for_size, "time", "if the device is only slow, raise `trial_seconds`")
+        }
+        _ => (for_time + for_memory + for_size, "memory", "leave some of the device's memory free"),
     };
     let message = format!("{count} of the trial's cases were left out for lack of {cause}");
     Some(Error::new(Code::UNTRIED, message, help))
@@ -110,7 +123,22 @@ impl Trial<'_> {
         let devices = self.serving.iter().flat_map(|serving| &serving.devices);
         let shapes: Vec<_> =
             devices.flat_map(|device| &device.shapes).map(|&(case, _)| case).collect();
-        let has_shapes = !shapes.is_empty() && !self.budget.is_zero();
+        let mut named = self.named.clone();
+        let has_shapes = !(shapes.is_empty() && named.shapes.is_empty() || self.budget.is_zero());
+        if let Some(disagreement) =
+            suspects.disagreement.clone().filter(|_| named.references.is_empty())
+        {
+            return Err(Error::from(disagreement).about("in an earlier trial").into());
+        }
+        let is_new =
+            |(_, case, _): &&_| self.named.shapes.iter().all(|(_, known, _)| known != case);
+        let op_suspects = suspects
+            .op_shapes
+            .iter()
+            .filter(is_new)
+            .map(|(sort, case, _)| (*sort, case.clone(), 0));
+        named.shapes.splice(..0, op_suspects);
+        let op_shapes = named.shapes.clone();
         if let Some(findings) = remembered.as_ref().filter(|_| !has_shapes) {
             return self.weigh(findings.clone(), None);
         }
@@ -122,23 +150,37 @@ impl Trial<'_> {
             serving: self.serving.clone(),
             budget: self.budget,
             runs_suite: remembered.is_none(),
-            suspects: suspects.clone(),
+            suspects: suspects.cases.clone(),
+            named,
             slowdown: self.candidate.rollout.max_slowdown.unwrap_or(CLEARLY_SLOWER),
         };
         tracing::debug!(plugin = request.id, "trying {}", self.candidate.plugin.subject());
-        let (run, warnings) = run_to_a_verdict(probe, request, limit)?;
+        let (run, mut warnings, not_compared) = run_to_a_verdict(probe, request, limit)?;
         if matches!(run.ending, Ending::Died(_)) {
             self.staged.note_crash();
         }
-        if matches!(run.stage, Stage::Case(_)) && shapes.iter().any(|it| !suspects.contains(it)) {
-            memory.keep_suspects(shapes.into_iter().chain(suspects).take(MOST_SUSPECTS).collect());
+        match (&run.stage, &run.ending) {
+            (Stage::Case(_), _) if shapes.iter().any(|it| !suspects.cases.contains(it)) => {
+                let cases = shapes.into_iter().chain(suspects.cases).take(MOST_SUSPECTS).collect();
+                memory.keep_suspects(Suspects { cases, ..suspects });
+            }
+            (
+                Stage::NamedCase(_),
+                Ending::Failed(error) | Ending::Died(error) | Ending::Late(error),
+            ) if !op_shapes.is_empty() => {
+                let disagreement = (*error.code() == Code::DISAGREES).then(|| error.clone().into());
+                let op_shapes = op_shapes.into_iter().take(MOST_SUSPECTS).collect();
+                memory.keep_suspects(Suspects { op_shapes, disagreement, ..suspects });
+            }
+            _ => {}
         }
         let mut outcome = self.judge(run, |findings| {
             if remembered.is_none() && findings.errors.is_empty() {
                 memory.keep(findings, self.staged.root());
             }
         })?;
-        outcome.warnings.extend(warnings);
+        outcome.warnings.append(&mut warnings);
+        outcome.untried = outcome.untried.or(not_compared);
         Ok(outcome)
     }
 
@@ -154,6 +196,11 @@ impl Trial<'_> {
             {
                 tracing::debug!("the serving build could not be timed: {error}");
                 None
+            }
+            Ending::Failed(error) | Ending::Died(error) | Ending::Late(error)
+                if stage == Stage::Reference =>
+            {
+                return Ok(Outcome { untried: Some(untried(&error)), ..Outcome::default() });
             }
             // A driver that hangs may come round, but a constructor that does will do so again.
             Ending::Late(error) if stage == Stage::Loading => {
@@ -173,7 +220,8 @@ impl Trial<'_> {
                 };
             }
             Ending::Failed(error) => match (error.kind(), &stage) {
-                (ErrorKind::Fault | ErrorKind::DeviceLost, _) | (_, Stage::Case(_)) => {
+                (ErrorKind::Fault | ErrorKind::DeviceLost, _)
+                | (_, Stage::Case(_) | Stage::NamedCase(_)) => {
                     return refuse(build_fault(error));
                 }
                 (_, Stage::TimingCandidate) => None,
@@ -198,6 +246,8 @@ impl Trial<'_> {
     fn weigh(&self, findings: Findings, slowdown: Option<f64>) -> Result<Outcome, Refusal> {
         let mut outcome = Outcome { passed: findings.passed, ..Outcome::default() };
         outcome.warnings.extend(omission(findings.omitted));
+        outcome.untried = findings.uncompared.map(|cause| uncompared(&cause.into()));
+        let slowdown = slowdown.into_iter().chain(findings.op_slowdown).reduce(f64::max);
         for (device, error) in findings.errors {
             let error = Error::from(error);
             let mut serving = self.serving.iter().flat_map(|serving| &serving.devices);
@@ -238,13 +288,13 @@ impl Trial<'_> {
 }
 
 /// Runs the child, and runs it again if it ended for a reason that is not the candidate's. Returns
-/// warnings about the runs that did not count.
+/// warnings about the runs that did not count, and why the last compared no named op, if that is so.
 fn run_to_a_verdict(
     probe: &ProbeCommand,
     mut request: Request,
     limit: &TimeLimit,
-) -> Result<(Run, Vec<Error>)> {
-    let mut warnings = Vec::new();
+) -> Result<(Run, Vec<Error>, Option<Error>)> {
+    let (mut warnings, mut not_compared) = (Vec::new(), None);
     loop {
         let run = probe.run(&request, limit)?;
         match (&run.ending, &mut request.serving) {
@@ -256,7 +306,13 @@ fn run_to_a_verdict(
             {
                 serving.build = None;
             }
-            _ => return Ok((run, warnings)),
+            (Ending::Failed(error) | Ending::Died(error) | Ending::Late(error), _)
+                if run.stage == Stage::Reference && !request.named.references.is_empty() =>
+            {
+                not_compared = Some(uncompared(error));
+                request.named.references.clear();
+            }
+            _ => return Ok((run, warnings, not_compared)),
         }
     }
 }

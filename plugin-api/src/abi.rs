@@ -19,6 +19,7 @@
 //! - Calls come from any thread. Each says which calls may run beside it.
 
 mod base;
+mod call;
 mod device;
 mod fence;
 mod handover;
@@ -31,8 +32,10 @@ mod ops;
 mod pool;
 mod services;
 mod shared;
+mod threads;
 
 pub use base::*;
+pub use call::*;
 pub use device::*;
 pub use fence::*;
 pub use handover::*;
@@ -45,3 +48,4 @@ pub use ops::*;
 pub use pool::*;
 pub use services::*;
 pub use shared::*;
+pub use threads::*;

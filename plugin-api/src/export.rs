@@ -1,4 +1,4 @@
-//! Turns a backend into a plugin file.
+//! Turns a backend, or named ops, into a plugin file.
 
 use crate::{Backend, abi, glue};
 
@@ -34,6 +34,67 @@ macro_rules! export {
         $crate::__bind_thread_functions!("jmp");
         #[cfg(all(not(test), target_os = "linux", target_env = "gnu", target_arch = "aarch64"))]
         $crate::__bind_thread_functions!("b");
+    };
+}
+
+/// As [`export!`], for a type that implements [`OpPlugin`](crate::OpPlugin).
+#[macro_export]
+macro_rules! export_ops {
+    ($plugin:ty) => {
+        $crate::export!($crate::__export::Deviceless<$plugin>);
+    };
+}
+
+/// As [`export!`], for a manifest that defines one named op, the type into which that op's attributes
+/// are read, and the function that has the contract of [`NamedOps::call`](crate::NamedOps::call).
+///
+/// ```
+/// # use hotbay_plugin_api::{Call, Result, export_op};
+/// # const MANIFEST: &str = "{}";
+/// #[derive(serde::Deserialize)]
+/// struct Attributes {
+///     factor: f32,
+/// }
+///
+/// fn scale(attributes: &Attributes, call: &Call) -> Result<()> {
+///     let (x, mut out) = (call.input::<f32>(0)?, call.output::<f32>(1)?);
+///     for i in 0..x.len() {
+///         out[i] = attributes.factor * x[i];
+///     }
+///     Ok(())
+/// }
+///
+/// # #[cfg(any())]
+/// export_op!(MANIFEST, Attributes, scale);
+/// ```
+#[macro_export]
+macro_rules! export_op {
+    ($manifest:expr, $attributes:ty, $function:path) => {
+        struct __HotbayOp;
+
+        impl $crate::NamedOps for __HotbayOp {
+            type Plan = $attributes;
+
+            fn prepare(&self, request: &$crate::PlanRequest<'_>) -> $crate::Result<$attributes> {
+                request.attributes()
+            }
+
+            #[inline]
+            fn call(&self, plan: &$attributes, call: &$crate::Call<'_>) -> $crate::Result<()> {
+                $function(plan, call)
+            }
+        }
+
+        impl $crate::OpPlugin for __HotbayOp {
+            const MANIFEST: &'static str = $manifest;
+            type Config = $crate::serde_json::Value;
+
+            fn initialize(_: Self::Config) -> $crate::Result<Self> {
+                Ok(Self)
+            }
+        }
+
+        $crate::export_ops!(__HotbayOp);
     };
 }
 

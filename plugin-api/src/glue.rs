@@ -5,6 +5,7 @@
 //! `OnceLock` of the backend, and every other handle is the address of a boxed value of the backend's.
 
 mod boundary;
+mod call;
 mod device;
 mod handover;
 mod import;
@@ -17,9 +18,11 @@ use std::marker::PhantomData;
 use abi_stable::StableAbi;
 use abi_stable::type_layout::TypeLayout;
 
-pub(crate) use boundary::span;
+pub(crate) use boundary::{slice, span};
 
-use crate::{Backend, Handover, Import, Kernels, Native, Ops, SharedMemory, abi};
+use crate::{
+    Backend, Handover, Import, Kernels, NamedOps, Native, Ops, SharedMemory, Threads, abi,
+};
 
 /// The optional traits that a backend implements. Each method compiles only if it does.
 pub struct Interfaces<B> {
@@ -29,6 +32,8 @@ pub struct Interfaces<B> {
     native: Option<&'static abi::NativeTable>,
     import: Option<&'static abi::ImportTable>,
     shared: Option<&'static abi::SharedTable>,
+    call: Option<&'static abi::CallTable>,
+    threads: Option<&'static abi::ThreadsTable>,
     backend: PhantomData<fn() -> B>,
 }
 
@@ -42,6 +47,8 @@ impl<B: Backend> Interfaces<B> {
             native: None,
             import: None,
             shared: None,
+            call: None,
+            threads: None,
             backend: PhantomData,
         }
     }
@@ -84,6 +91,22 @@ impl<B: Backend> Interfaces<B> {
         B: Import,
     {
         Self { import: Some(&const { import::table::<B>() }), ..self }
+    }
+
+    /// Adds [`NamedOps`]. The backend needs [`Native`] too, by which its operands are lent.
+    pub const fn named_ops(self) -> Self
+    where
+        B: NamedOps,
+    {
+        Self { call: Some(&const { call::table::<B>() }), ..self }
+    }
+
+    /// Adds [`Threads`].
+    pub const fn threads(self) -> Self
+    where
+        B: Threads,
+    {
+        Self { threads: Some(&const { call::threads_table::<B>() }), ..self }
     }
 
     /// Adds [`Import`] and the draft [`SharedMemory`].
@@ -134,6 +157,8 @@ fn find<B: Backend, const OWN_IMAGE: bool>(name: &[u8]) -> Option<Found> {
         abi::NATIVE_INTERFACE => B::INTERFACES.native.map(found),
         abi::IMPORT_INTERFACE => B::INTERFACES.import.map(found),
         abi::SHARED_INTERFACE => B::INTERFACES.shared.map(found),
+        abi::CALL_INTERFACE => B::INTERFACES.call.map(found),
+        abi::THREADS_INTERFACE => B::INTERFACES.threads.map(found),
         abi::LAYOUT_INTERFACE => {
             let table: &'static _ = &const { abi::LayoutTable { layout: layout::<B, OWN_IMAGE> } };
             Some((std::ptr::from_ref(table).cast(), size_of_val(table), std::ptr::null()))

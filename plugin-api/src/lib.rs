@@ -1,9 +1,12 @@
-//! Write a compute backend for hotbay.
+//! Write a compute backend, or a named op, for hotbay.
 //!
 //! A backend is a type that implements [`Backend`], [`Devices`], [`Streams`] and [`Memory`], and
 //! any of [`Ops`], [`Kernels`], [`Handover`], [`Import`] and [`Native`]. [`export!`] turns it into a
 //! plugin when the crate is built as a `cdylib`. The boundary needs no `unsafe`: the SDK fills the C
 //! tables of [`abi`], checks pointers, catches panics and forwards `tracing` records to the host.
+//!
+//! An op plugin is a manifest that defines the op, and one function: see [`export_op!`]. For several
+//! ops, settings or a workspace, implement [`OpPlugin`]. A backend may have [`NamedOps`] too.
 //!
 //! The host validates every call before a backend sees it: ranges lie inside their buffers,
 //! types match, and all handles of a call belong to one device. It also frees nothing that
@@ -19,6 +22,8 @@ pub mod portable;
 pub mod sources;
 
 mod cache;
+mod call;
+mod deviceless;
 mod error;
 mod export;
 mod glue;
@@ -29,6 +34,7 @@ mod model;
 mod traits;
 
 pub use cache::Cache;
+pub use call::{Call, Operand, Tensor, TensorMut};
 pub use error::{Error, ErrorKind, Result, catch_panic};
 pub use glue::{Interfaces, entry_point};
 pub use half::{bf16, f16};
@@ -41,6 +47,7 @@ pub use {bytemuck, semver, serde_json, tracing};
 /// What [`export!`] expands to. Not part of the API.
 #[doc(hidden)]
 pub mod __export {
+    pub use crate::deviceless::Deviceless;
     pub use crate::export::{manifest_bytes, query};
     #[cfg(all(target_os = "linux", target_env = "gnu"))]
     pub use crate::image::threads::{

@@ -12,6 +12,6 @@ pub use capabilities::{Capabilities, ComputeCapability};
 pub use data_type::{DataType, Element, Scalar};
 pub use device::{DeviceFacts, DeviceKind, MemoryKind};
 pub use kernel::{KernelSource, Param, Reduction, Role};
-pub use manifest::{Manifest, SwapMode};
+pub use manifest::{Manifest, OpMemory, SwapMode};
 pub use names::{BackendKind, Form, Language, OpName};
 pub use report::{Finding, Health, HealthReport, Severity};

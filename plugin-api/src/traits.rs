@@ -5,6 +5,7 @@ mod device;
 mod handover;
 mod import;
 mod kernel;
+mod named;
 mod ops;
 
 pub use backend::{Backend, Cancel};
@@ -12,4 +13,5 @@ pub use device::{AllocRequest, Devices, HostAddress, Memory, Native, Progress, S
 pub use handover::{Allocation, Handover, HostHandover, Offer, Ownership};
 pub use import::{Foreign, Import, Mapping, SharedMemory};
 pub use kernel::{Arg, Args, Kernels, Launch};
+pub use named::{NamedOps, OpPlugin, PlanRequest, Threads};
 pub use ops::{Axpy, Binary, Matmul, Matrix, Op, Ops, Reduce};

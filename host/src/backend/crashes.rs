@@ -27,3 +27,23 @@ impl Drop for ProgramCode {
         PROGRAM_CODE.fetch_sub(1, SeqCst);
     }
 }
+
+/// The number of [`UncheckedCall`]s.
+static UNCHECKED_CALLS: AtomicUsize = AtomicUsize::new(0);
+
+/// Stands for a call in progress of an op that takes the program's indices. While there is any, even a
+/// crash in a build's own code may be the program's doing.
+pub(crate) struct UncheckedCall(());
+
+impl UncheckedCall {
+    pub(crate) fn new() -> Self {
+        UNCHECKED_CALLS.fetch_add(1, SeqCst);
+        Self(())
+    }
+}
+
+impl Drop for UncheckedCall {
+    fn drop(&mut self) {
+        UNCHECKED_CALLS.fetch_sub(1, SeqCst);
+    }
+}

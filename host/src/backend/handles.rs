@@ -20,6 +20,8 @@ handles! {
     EventHandle;
     /// A compiled kernel of one instance.
     KernelHandle;
+    /// A named op that one instance has prepared.
+    PlanHandle;
 }
 
 /// Any handle that must be destroyed.
@@ -29,6 +31,7 @@ pub(crate) enum Handle {
     Stream(StreamHandle),
     Event(EventHandle),
     Kernel(KernelHandle),
+    Plan(PlanHandle),
 }
 
 impl Handle {
@@ -38,7 +41,8 @@ impl Handle {
             Self::Buffer(BufferHandle(number))
             | Self::Stream(StreamHandle(number))
             | Self::Event(EventHandle(number))
-            | Self::Kernel(KernelHandle(number)) => number,
+            | Self::Kernel(KernelHandle(number))
+            | Self::Plan(PlanHandle(number)) => number,
         }
     }
 }

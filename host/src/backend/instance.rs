@@ -1,15 +1,19 @@
 //! One instance of a backend, wherever it runs: the count of calls in progress, and its end.
 
 mod calls;
+mod imports;
 mod isolated;
+mod plans;
 
+use std::collections::HashMap;
 use std::ops::Deref;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
 pub(crate) use calls::Description;
 
-use super::handles::Handle;
+use super::foreign::ForeignMemory;
+use super::handles::{BufferHandle, Handle};
 use super::image::Image;
 #[cfg(unix)]
 use super::isolation::Proxy;
@@ -33,6 +37,10 @@ pub(crate) struct Instance {
     is_unloading: AtomicBool,
     /// Handles that nothing refers to, and that could not be destroyed where they were let go.
     leftovers: Mutex<Vec<Handle>>,
+    /// The program's memory under each buffer that was imported. It is dropped after `home`.
+    imports: parking_lot::Mutex<HashMap<BufferHandle, Arc<ForeignMemory>>>,
+    /// It spares the lock to a backend that has never imported anything.
+    has_imported: std::sync::atomic::AtomicBool,
     process: Process,
 }
 
@@ -105,6 +113,8 @@ impl Instance {
             guards: AtomicUsize::new(0),
             is_unloading: AtomicBool::new(false),
             leftovers: Mutex::default(),
+            imports: Default::default(),
+            has_imported: Default::default(),
             process: Process::current(),
         }
     }

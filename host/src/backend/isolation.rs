@@ -37,6 +37,7 @@ mod fuzzing;
 
 #[cfg(feature = "fuzzing")]
 pub use fuzzing::fuzz_worker_protocol;
+pub(super) use heap::Block;
 pub(super) use ledger::Loan;
 pub(super) use proxy::Proxy;
 pub(crate) use worker::serve_if_worker;

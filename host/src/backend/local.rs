@@ -3,6 +3,7 @@
 mod calls;
 mod foreign;
 mod handover;
+mod plans;
 mod submit;
 
 use std::collections::BTreeMap;
@@ -198,6 +199,7 @@ impl Local {
             Handle::Stream(_) => self.tables.device.stream_destroy,
             Handle::Event(_) => self.tables.device.event_destroy,
             Handle::Kernel(_) => offered(&self.tables.kernel, "kernels")?.destroy,
+            Handle::Plan(_) => self.named_ops()?.release,
         };
         invoke!(call, self, destroy, handle.number())
     }

@@ -20,6 +20,8 @@ pub(super) struct Tables {
     pub(super) fence: Option<abi::FenceTable>,
     pub(super) pool: Option<abi::PoolTable>,
     pub(super) import: Option<abi::ImportTable>,
+    pub(super) call: Option<abi::CallTable>,
+    pub(super) threads: Option<abi::ThreadsTable>,
     #[cfg_attr(windows, expect(dead_code, reason = "Windows has no workers"))]
     pub(super) shared: Option<abi::SharedTable>,
 }
@@ -47,6 +49,8 @@ impl Tables {
                 fence: checked(query, layouts, abi::FENCE_INTERFACE)?,
                 pool: checked(query, layouts, abi::POOL_INTERFACE)?,
                 import: checked(query, layouts, abi::IMPORT_INTERFACE)?,
+                call: checked(query, layouts, abi::CALL_INTERFACE)?,
+                threads: checked(query, layouts, abi::THREADS_INTERFACE)?,
                 shared: checked(query, layouts, abi::SHARED_INTERFACE)?,
             })
         }

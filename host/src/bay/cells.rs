@@ -7,7 +7,7 @@ use hotbay_plugin_api::{DeviceKind, Form, KernelSource, MemoryKind, portable};
 
 use super::device::Device;
 use super::usage::Usage;
-use crate::backend::{self, BufferHandle, KernelHandle, Place, ProgramCode};
+use crate::backend::{self, BufferHandle, ForeignMemory, KernelHandle, Place, ProgramCode};
 use crate::sync::{AtomicBool, AtomicU64, AtomicUsize};
 
 /// A command as the bay takes it. Its handles are looked up only inside a gate.
@@ -61,6 +61,10 @@ pub(crate) struct BufferCell {
     pub(super) pins: AtomicUsize,
     /// Nothing will write to it again.
     pub(super) is_frozen: AtomicBool,
+    /// The program's own memory, if the buffer was made over that.
+    pub(crate) foreign: Option<Arc<ForeignMemory>>,
+    /// That memory is constant, and the serving generation has a copy of it.
+    pub(super) is_detached: AtomicBool,
 }
 
 impl BufferCell {
@@ -81,7 +85,13 @@ impl BufferCell {
             kind,
             pins: AtomicUsize::new(0),
             is_frozen: AtomicBool::new(false),
+            foreign: None,
+            is_detached: AtomicBool::new(false),
         }
+    }
+
+    pub(crate) fn is_in_place(&self) -> bool {
+        self.foreign.is_some() && !self.is_detached.load(Relaxed)
     }
 
     /// Valid only inside a gate.

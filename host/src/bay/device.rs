@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 use arc_swap::ArcSwap;
+use hotbay_cases::Case;
 use hotbay_plugin_api::{DeviceFacts, ErrorKind, Health, HealthReport};
 use parking_lot::Mutex;
 
@@ -31,7 +32,7 @@ pub(crate) struct Device {
     /// The number of the program's contexts on it.
     contexts: AtomicUsize,
     pub(crate) needs: Needs,
-    pub(crate) shapes: Shapes,
+    pub(crate) shapes: Shapes<Case>,
     pub(crate) meter: Meter,
     /// The number of faults that the program cannot have caused, and the latest.
     unprovoked: Mutex<(u64, Option<Error>)>,
@@ -61,7 +62,9 @@ impl Device {
 
     /// No two devices of a host have the same id, whether or not they are still there.
     pub(crate) fn id(&self) -> String {
-        if self.is_displaced.load(Relaxed) {
+        if super::is_stand_in(&self.facts()) {
+            self.plugin.clone()
+        } else if self.is_displaced.load(Relaxed) {
             format!("{}:gone-{}", self.plugin, self.index)
         } else {
             format!("{}:{}", self.plugin, self.facts().ordinal)

@@ -29,20 +29,22 @@ impl Drop for Pin<'_> {
 }
 
 /// Leaves the backend's native interface, even if the borrower panics.
-struct Entered<'a> {
+pub(super) struct Entered<'a> {
     instance: &'a Instance,
     stream: StreamHandle,
     /// The driver's stream, or 0 if the backend has none.
-    native: u64,
+    pub(super) native: u64,
 }
 
 impl<'a> Entered<'a> {
-    fn new(instance: &'a Instance, stream: StreamHandle) -> Result<Self> {
+    #[inline(always)]
+    pub(super) fn new(instance: &'a Instance, stream: StreamHandle) -> Result<Self> {
         Ok(Self { native: instance.enter(stream)?, instance, stream })
     }
 }
 
 impl Drop for Entered<'_> {
+    #[inline(always)]
     fn drop(&mut self) {
         if let Err(error) = self.instance.leave(self.stream) {
             tracing::warn!("a lease did not end cleanly: {error}");
@@ -52,7 +54,12 @@ impl Drop for Entered<'_> {
 
 impl Bay {
     /// Waits for the commands that conflict with a transfer on `queue`.
-    fn wait_to_transfer(&self, queue: &Queue, cell: &BufferCell, writes: bool) -> Result<()> {
+    pub(super) fn wait_to_transfer(
+        &self,
+        queue: &Queue,
+        cell: &BufferCell,
+        writes: bool,
+    ) -> Result<()> {
         self.process.check()?;
         (queue.device.check_owns(&cell.device, "buffer"))
             .and_then(|()| self.wait_for_users(&cell.usage, writes))
@@ -78,7 +85,7 @@ impl Bay {
             let upload = || inside.instance.upload(inside.handle, piece, to.into());
             queue.device.counted(queue.tally.count(upload))?;
             let touches = &[Touch::dense(to, Access::Write, piece.len())];
-            log(&mut inside, &OtherWork { touches, weight: 0 });
+            log(&mut inside.open.log, &OtherWork { touches, weight: 0 });
         }
         self.empty_bin();
         Ok(())
@@ -114,7 +121,10 @@ impl Bay {
             self.marks.check(cell.index, 0..cell.size)?;
         }
         let (_inside, serving) = (self.queries.enter()?, self.serving()?);
-        let address = cell.device.counted(serving.host_address(cell.handle()))?;
+        let address = match &cell.foreign {
+            Some(memory) => memory.address,
+            None => cell.device.counted(serving.host_address(cell.handle()))?,
+        };
         cell.pins.fetch_add(1, Relaxed);
         if writes {
             self.marks.clear(cell.index);
@@ -156,7 +166,7 @@ impl Bay {
         }
         let work = OtherWork { touches, weight: UNBOUNDED };
         let mut inside = self.admit(queue, &work)?;
-        log(&mut inside, &work);
+        log(&mut inside.open.log, &work);
         queue.history.note_program_code(inside.submitted);
         let Inside { instance, handle, .. } = &*inside;
         queue.device.counted(queue.tally.count(|| {

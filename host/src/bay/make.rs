@@ -15,8 +15,8 @@ use super::gate::Gate;
 use super::history::History;
 use super::needs::Feature;
 use super::queue::Queue;
-use super::register::{BufferEntry, Register, StreamEntry};
-use crate::backend::{DeviceHandle, Handle, Instance};
+use super::register::{Register, StreamEntry};
+use crate::backend::{DeviceHandle, ForeignMemory, Handle, Instance};
 use crate::error::{Code, Error, Result};
 use crate::time_limit::TimeLimit;
 
@@ -48,16 +48,33 @@ impl Bay {
         let attempt = || {
             let alloc = |instance: &Instance, device| instance.alloc(device, size, kind, zeroed);
             self.make(device, None, alloc, Handle::Buffer, |register, handle| {
-                let slot = register.buffers.vacant_entry();
-                let (index, handles) = (slot.key(), &mut register.buffer_handles);
-                handles.add(index, handle);
-                let cell = Arc::new(BufferCell::new(index, handles, device, size, kind));
-                slot.insert(BufferEntry { cell: cell.clone(), size, device: device.index });
-                device.meter.allocated(size as u64);
-                cell
+                register.add_buffer(handle, device, (size, kind), None)
             })
         };
         device.counted_call(self.with_room(attempt))
+    }
+
+    /// Makes a buffer over the program's own memory. "Unsupported" means that the device cannot use it,
+    /// and counts as no failure.
+    pub(crate) fn import_buffer(
+        self: &Arc<Self>,
+        device: &Arc<Device>,
+        memory: &Arc<ForeignMemory>,
+    ) -> Result<Arc<BufferCell>> {
+        self.process.check()?;
+        let import = |instance: &Instance, device| instance.import(device, memory, false);
+        let add = |register: &mut Register, handle| {
+            register.add_buffer(
+                handle,
+                device,
+                (memory.size, MemoryKind::Device),
+                Some(memory.clone()),
+            )
+        };
+        match self.with_room(|| self.make(device, None, import, Handle::Buffer, add)) {
+            Err(error) if error.kind() == ErrorKind::Unsupported => Err(error),
+            made => device.counted_call(made),
+        }
     }
 
     /// Makes an `attempt` that needs the device's memory, and repeats it while what the program has

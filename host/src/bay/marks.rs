@@ -63,6 +63,18 @@ impl Operand<'_> {
     }
 }
 
+fn first_mark_read(
+    by_buffer: &HashMap<u32, RangeMap<usize, Error>>,
+    command: &[Entry],
+) -> Option<Error> {
+    Operand::all_of(command).filter(|it| it.access != Access::Write).find_map(|operand| {
+        let marks = by_buffer.get(&operand.buffer)?;
+        operand.runs().find_map(|run| Some(marks.overlapping(run).next()?.1.clone()))
+    })
+}
+
+const MARKED: &str = "this data comes from work that failed";
+
 /// The marks on all buffers of one bay. They are the host's own, so they survive swaps.
 #[derive(Default)]
 pub(super) struct Marks {
@@ -95,15 +107,7 @@ impl Marks {
                 if let [Entry::Reused(buffer)] = command {
                     by_buffer.remove(buffer);
                 }
-                let mut read = Operand::all_of(command).filter(|it| it.access != Access::Write);
-                let cause = failure.cloned().or_else(|| {
-                    read.find_map(|operand| {
-                        let marks = by_buffer.get(&operand.buffer)?;
-                        operand
-                            .runs()
-                            .find_map(|run| Some(marks.overlapping(run).next()?.1.clone()))
-                    })
-                });
+                let cause = failure.cloned().or_else(|| first_mark_read(by_buffer, command));
                 for written in Operand::all_of(command).filter(|it| it.access.writes()) {
                     if let Some(cause) = &cause {
                         let marks = by_buffer.entry(written.buffer).or_default();
@@ -126,9 +130,15 @@ impl Marks {
         }
         let by_buffer = self.by_buffer.lock();
         match by_buffer.get(&buffer).and_then(|marks| marks.overlapping(bytes).next()) {
-            Some((_, cause)) => Err(cause.clone().about("this data comes from work that failed")),
+            Some((_, cause)) => Err(cause.clone().about(MARKED)),
             None => Ok(()),
         }
+    }
+
+    /// [`check`](Self::check), for all the bytes that one command reads.
+    pub(super) fn check_reads(&self, command: &[Entry]) -> Result<()> {
+        first_mark_read(&self.by_buffer.lock(), command)
+            .map_or(Ok(()), |cause| Err(cause.about(MARKED)))
     }
 
     pub(super) fn add(&self, buffer: u32, bytes: Range<usize>, cause: Error) {

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
+use hotbay_plugin_api::MemoryKind;
 use slab::Slab;
 
 use super::cells::{BufferCell, BufferHandles, KernelCell};
@@ -13,7 +14,7 @@ use super::history::History;
 use super::key::Key;
 use super::queue::Queue;
 use super::serving::{Serving, ServingGuard};
-use crate::backend::{EventHandle, Handle, StreamHandle};
+use crate::backend::{BufferHandle, EventHandle, ForeignMemory, Handle, StreamHandle};
 use crate::error::{Error, Result};
 use crate::sync::AtomicU64;
 
@@ -49,7 +50,8 @@ pub(super) struct BufferEntry {
     pub(super) cell: Arc<BufferCell>,
     pub(super) size: usize,
     /// The device's index.
-    pub(super) device: usize,
+    pub(super) device: u32,
+    pub(super) is_foreign: bool,
 }
 
 pub(super) struct StreamEntry {
@@ -87,6 +89,28 @@ impl Register {
 
     pub(super) fn guard(&self) -> Result<ServingGuard> {
         self.running().map(ServingGuard::new)
+    }
+
+    pub(super) fn add_buffer(
+        &mut self,
+        handle: BufferHandle,
+        device: &Arc<Device>,
+        (size, kind): (usize, MemoryKind),
+        foreign: Option<Arc<ForeignMemory>>,
+    ) -> Arc<BufferCell> {
+        let (slot, is_foreign) = (self.buffers.vacant_entry(), foreign.is_some());
+        self.buffer_handles.add(slot.key(), handle);
+        let mut cell = BufferCell::new(slot.key(), &self.buffer_handles, device, size, kind);
+        cell.foreign = foreign;
+        device.meter.allocated(size as u64);
+        slot.insert(BufferEntry {
+            cell: Arc::new(cell),
+            size,
+            device: device.index as u32,
+            is_foreign,
+        })
+        .cell
+        .clone()
     }
 
     pub(super) fn residents(&self) -> usize {

@@ -39,8 +39,8 @@ impl Drop for Freeing {
 
 impl Bay {
     pub(crate) fn release_buffer(self: &Arc<Self>, cell: &BufferCell) {
-        let reusable =
-            (cell.kind == MemoryKind::Device && !cell.is_frozen.load(Acquire)).then_some(cell.size);
+        let is_plain = cell.kind == MemoryKind::Device && cell.foreign.is_none();
+        let reusable = (is_plain && !cell.is_frozen.load(Acquire)).then_some(cell.size);
         if self.process.is_current()
             && self.release_used(Key::Buffer(cell.index as usize), &cell.usage, reusable)
         {
@@ -162,6 +162,12 @@ impl Bay {
         }
         let Some(key) = self.bin.take(|key| !register.is_in_abandoned_call(key)) else {
             return false;
+        };
+        // Dropping the program's own memory runs its code, which must not happen under the lock.
+        let _cell = if let Key::Buffer(index) = key {
+            Some(register.buffers[index].cell.clone())
+        } else {
+            None
         };
         let (device, handle) = register.remove(key);
         if let Key::Buffer(index) = key {

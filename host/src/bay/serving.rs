@@ -3,6 +3,7 @@
 use std::ops::Deref;
 use std::sync::Arc;
 
+use hotbay_plugin_api::DeviceFacts;
 use parking_lot::Mutex;
 
 use super::device::{Alarm, Device};
@@ -96,6 +97,23 @@ impl KnownDevices {
         self.all.lock().clone()
     }
 
+    /// The device that has these facts' stable id. It is added if it is new.
+    pub(super) fn know(&self, facts: DeviceFacts) -> Arc<Device> {
+        let mut all = self.all.lock();
+        let index = self.index_of(&mut all, facts);
+        all[index].clone()
+    }
+
+    fn index_of(&self, all: &mut Vec<Arc<Device>>, facts: DeviceFacts) -> usize {
+        let known = all.iter().position(|device| device.facts().stable_id == facts.stable_id);
+        let index = known.unwrap_or(all.len());
+        match all.get(index) {
+            Some(device) => device.set_facts(facts),
+            None => all.push(Arc::new(Device::new(&self.plugin, index, facts, self.alarm.clone()))),
+        }
+        index
+    }
+
     /// An instance with its handles for the devices that are known already. It changes no device,
     /// so a swap can make it early, and [`take_listing`](Self::take_listing) after the pause.
     pub(super) fn serving(
@@ -125,14 +143,7 @@ impl KnownDevices {
         }
         let mut offered = Vec::new();
         for ListedDevice { handle, facts } in listing {
-            let known = all.iter().position(|device| device.facts().stable_id == facts.stable_id);
-            let index = known.unwrap_or(all.len());
-            match all.get(index) {
-                Some(device) => device.set_facts(facts),
-                None => {
-                    all.push(Arc::new(Device::new(&self.plugin, index, facts, self.alarm.clone())))
-                }
-            }
+            let index = self.index_of(&mut all, facts);
             offered.push(Offered { device: all[index].clone(), handle, is_listed: true });
         }
         let mut devices = serving.devices.lock();

@@ -1,4 +1,5 @@
-//! A bounded sample of the op shapes that a program uses on one device.
+//! A bounded sample of the op shapes that a program uses: of the built-in ops on one device, or of one
+//! named op.
 //!
 //! A call looks its shape's fingerprint up in a table, which threads only read once they have seen
 //! all their shapes. A new shape is recorded, and so is every call that the stream's tally times.
@@ -21,18 +22,18 @@ const HALF_LIFE: u64 = 4096;
 /// Its shape is recorded only when its call is timed.
 const SHORT: usize = 128;
 
-pub(crate) struct Shapes {
+pub(crate) struct Shapes<C> {
     fingerprints: [AtomicU64; 1 << SLOT_BITS],
-    sample: Mutex<Sample>,
+    sample: Mutex<Sample<C>>,
 }
 
-struct Sample {
+struct Sample<C> {
     /// Each shape and its estimated number of calls, oldest first.
-    shapes: Vec<(Case, u64)>,
+    shapes: Vec<(C, u64)>,
     records: u64,
 }
 
-impl Default for Shapes {
+impl<C> Default for Shapes<C> {
     fn default() -> Self {
         // With its room made here, no call allocates.
         let sample = Sample { shapes: Vec::with_capacity(MOST_SHAPES), records: 0 };
@@ -61,14 +62,14 @@ pub(super) fn fingerprint<B>(op: &Op<B>) -> u64 {
     hash & !0xffff | signature
 }
 
-impl Shapes {
+impl<C: Clone> Shapes<C> {
     #[inline(always)]
     fn slot(&self, fingerprint: u64) -> &AtomicU64 {
         &self.fingerprints[(fingerprint >> (64 - SLOT_BITS)) as usize]
     }
 
     #[inline(always)]
-    fn has_seen(&self, fingerprint: u64) -> bool {
+    pub(super) fn has_seen(&self, fingerprint: u64) -> bool {
         self.slot(fingerprint).load(Relaxed) == fingerprint
     }
 
@@ -81,19 +82,25 @@ impl Shapes {
 
     /// Counts `calls` calls of a shape. It waits for no other thread: if one is recording, this
     /// shape is recorded at its next call.
-    pub(super) fn record(&self, fingerprint: u64, case: Case, calls: u64) {
+    pub(super) fn record(
+        &self,
+        fingerprint: u64,
+        calls: u64,
+        mut is_it: impl FnMut(&mut C) -> bool,
+        make: impl FnOnce() -> C,
+    ) {
         let Some(mut sample) = self.sample.try_lock() else { return };
         let Sample { shapes, records } = &mut *sample;
         if !self.has_seen(fingerprint) {
             self.slot(fingerprint).store(fingerprint, Relaxed);
         }
-        match shapes.iter_mut().find(|(known, _)| *known == case) {
-            Some((_, count)) => *count += calls,
+        match shapes.iter_mut().find_map(|(known, count)| is_it(known).then_some(count)) {
+            Some(count) => *count += calls,
             None => {
                 if shapes.len() == MOST_SHAPES {
                     shapes.remove((0..MOST_SHAPES).min_by_key(|&it| shapes[it].1).unwrap_or(0));
                 }
-                shapes.push((case, calls));
+                shapes.push((make(), calls));
             }
         }
         *records += 1;
@@ -103,11 +110,20 @@ impl Shapes {
     }
 
     /// The shapes with their estimated numbers of calls, those that make the most work first.
-    pub(crate) fn in_use(&self) -> Vec<(Case, u64)> {
+    pub(super) fn by_work(&self, cost: impl Fn(&C) -> usize) -> Vec<(C, u64)> {
         let mut shapes = self.sample.lock().shapes.clone();
         // A call has a cost of its own, about that of this many elements.
-        let work = |(case, calls): &(Case, u64)| calls.saturating_mul(100 + case.cost() as u64);
+        let work = |(case, calls): &(C, u64)| {
+            calls.saturating_mul((cost(case) as u64).saturating_add(100))
+        };
         shapes.sort_by_key(|shape| std::cmp::Reverse(work(shape)));
         shapes
+    }
+}
+
+impl Shapes<Case> {
+    /// The shapes with their estimated numbers of calls, those that make the most work first.
+    pub(crate) fn in_use(&self) -> Vec<(Case, u64)> {
+        self.by_work(Case::cost)
     }
 }

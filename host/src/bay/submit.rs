@@ -103,7 +103,7 @@ impl Bay {
         }
         // The log is written first, so that its stores overlap the backend's work.
         let logged = inside.open.log.len();
-        log(&mut inside, command);
+        log(&mut inside.open.log, command);
         if let Command::Launch { .. } = command {
             queue.history.note_program_code(inside.submitted);
         }
@@ -111,7 +111,7 @@ impl Bay {
             #[inline(always)]
             || inside.instance.submit(inside.handle, command),
             #[inline(always)]
-            |submitted| {
+            |submitted, _| {
                 if let (Ok(()), Command::Op(op)) = (submitted, command) {
                     note_shape(&queue.device, *op, TIMED_EVERY);
                 }
@@ -228,7 +228,8 @@ impl Bay {
 #[cold]
 #[inline(never)]
 fn note_shape(device: &Device, op: Op<Region<'_>>, calls: u64) {
-    device.shapes.record(fingerprint(&op), op.case(|region| region.offset), calls);
+    let case = op.case(|region| region.offset);
+    device.shapes.record(fingerprint(&op), calls, |known| *known == case, || case);
 }
 
 /// The checkpoint to wait for so as to come after a stream's command, unless that is settled.
@@ -258,8 +259,8 @@ fn order_after(inside: &mut Inside, after: &[(Arc<History>, Arc<Checkpoint>)]) -
 
 /// Logs what the latest command reads and writes, so that a failure can be traced to the bytes.
 #[inline(always)]
-pub(super) fn log<'a>(inside: &mut Inside, work: &impl Work<'a>) {
-    let (log, mut starts_command) = (&mut inside.open.log, true);
+pub(super) fn log<'a>(log: &mut Vec<Entry>, work: &impl Work<'a>) {
+    let mut starts_command = true;
     work.for_each_touch(
         #[inline(always)]
         |Touch { start: Region { cell, offset }, access, bytes, repeats }| {

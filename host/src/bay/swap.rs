@@ -166,6 +166,7 @@ impl Bay {
         let swap = Swap {
             buffers: register.buffers.len(),
             bytes_copied: buffers.bytes_copied,
+            bytes_detached: buffers.bytes_detached,
             busy_streams,
             ..Swap::default()
         };

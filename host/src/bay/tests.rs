@@ -63,7 +63,7 @@ fn explore(scenario: impl Fn(&Rig) + Send + Sync + 'static) -> Arc<Reached> {
     let reached = all.clone();
     Runner::new(RandomScheduler::new_from_seed(1, runs), config).run(move || {
         world(|world| *world = World::default());
-        let (bay, first) = (Bay::new("simulated", || {}), started(false));
+        let (bay, first) = (Bay::new("simulated", Default::default(), || {}), started(false));
         bay.dock(first.clone(), first.devices().unwrap());
         let device = bay.all_devices().remove(0);
         let context = Accelerator::new(bay.clone(), device.clone()).create_context().unwrap();

@@ -161,6 +161,7 @@ impl Bay {
 
     /// Passes the gate at a moment when the stream is idle. A failure of earlier work is returned
     /// instead.
+    #[inline(always)]
     pub(super) fn enter_idle<'q>(&self, queue: &'q Queue) -> Result<MutexGuard<'q, Inside>> {
         loop {
             let mut inside =

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use hotbay_plugin_api::{BackendKind, Capabilities};
+use hotbay_plugin_api::{BackendKind, Capabilities, OpMemory};
 use serde_json::Value;
 
 use super::Plugin;
@@ -91,9 +91,9 @@ pub(crate) fn config_of(plugin: &Plugin, settings: &Settings) -> Result<Value, V
 pub(crate) fn admit(plugin: &Arc<Plugin>, settings: &Settings) -> Result<Arc<Candidate>, Refusal> {
     let manifest = &plugin.manifest;
     let (own, can) = (settings.plugin(&manifest.id), &manifest.capabilities);
-    if !own.enabled
-        || (settings.policy == Policy::CpuOnly && !can.kinds.contains(&BackendKind::CPU))
-    {
+    let is_for_cpu =
+        can.kinds.contains(&BackendKind::CPU) || manifest.op_memory == Some(OpMemory::Host);
+    if !own.enabled || (settings.policy == Policy::CpuOnly && !is_for_cpu) {
         return Err(Refusal::Disabled);
     }
     let reject = |error: Error| Refusal::Rejected(error.about(plugin.subject()));

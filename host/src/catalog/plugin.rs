@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io::{self, Seek};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use hotbay_plugin_api::{Manifest, abi};
 use serde_json::Value;
@@ -12,6 +13,7 @@ use super::binary::{self, Needs};
 use super::bundle::{Bundle, is_bundle};
 use super::siblings::{self, Sibling};
 use crate::config::{MOST_DEPTH, Schema, decode};
+use crate::definition::Offering;
 use crate::error::{Code, Error, Result};
 use crate::file::{open_regular, sha256_of};
 use crate::observe::Build;
@@ -20,7 +22,10 @@ use crate::observe::Build;
 pub(crate) struct Plugin {
     pub(crate) manifest: Arc<Manifest>,
     pub(crate) schema: Arc<Schema>,
+    pub(crate) ops: Offering,
     pub(crate) origin: Origin,
+    /// When its library was last written.
+    pub(crate) modified: Option<SystemTime>,
     needs: Needs,
 }
 
@@ -51,6 +56,10 @@ pub fn inspect(path: impl AsRef<Path>) -> Result<Value> {
 }
 
 impl Plugin {
+    fn new((manifest, schema, ops): Checked, origin: Origin, needs: Needs) -> Self {
+        Self { manifest, schema, ops, origin, modified: None, needs }
+    }
+
     /// Reads a library or a bundle.
     pub(crate) fn read(path: &Path) -> Result<Self> {
         let read = if is_bundle(path) { Self::read_bundle(path) } else { Self::read_file(path) };
@@ -61,11 +70,11 @@ impl Plugin {
         let unreadable = |error: io::Error| Error::unreadable(path, &error);
         let mut file = open_regular(path).map_err(unreadable)?;
         let (json, needs) = read_manifest(&mut file)?;
-        let (manifest, schema) = check(&json)?;
+        let (checked, modified) = (check(&json)?, modified(&file));
         let sha256 = file.rewind().and_then(|()| sha256_of(file)).map_err(unreadable)?;
         let (path, siblings) = (path.to_owned(), Vec::new());
         let origin = Origin::File { bytes: path.clone(), path, sha256, siblings, in_bundle: None };
-        Ok(Self { manifest, schema, origin, needs })
+        Ok(Self { modified, ..Self::new(checked, origin, needs) })
     }
 
     fn read_bundle(path: &Path) -> Result<Self> {
@@ -74,8 +83,8 @@ impl Plugin {
         let mut file = open_regular(&path.join(library))
             .map_err(|error| Error::unreadable(&path.join(library), &error))?;
         let (json, needs) = read_manifest(&mut file)?;
-        let (manifest, schema) = check(&json)?;
-        let contents = bundle.contents(manifest.sealed_bundle)?;
+        let checked = check(&json)?;
+        let contents = bundle.contents(checked.0.sealed_bundle)?;
         let mut siblings = siblings::of_bundle((path, library), &needs, bundle.libraries());
         let around = contents.hash_around(library);
         for sibling in siblings.iter_mut().filter(|it| binary::may_look_around(&it.path)) {
@@ -88,7 +97,7 @@ impl Plugin {
             siblings,
             in_bundle: Some(library.to_owned()),
         };
-        Ok(Self { manifest, schema, origin, needs })
+        Ok(Self { modified: modified(&file), ..Self::new(checked, origin, needs) })
     }
 
     /// The library that has the manifest: `path` itself, unless that is a bundle.
@@ -101,18 +110,20 @@ impl Plugin {
     }
 
     pub(crate) fn built_in(manifest: &str, query: abi::Query) -> Result<Self> {
-        let (manifest, schema) = check(&parse(manifest.as_bytes())?)?;
-        Ok(Self { manifest, schema, origin: Origin::BuiltIn(query), needs: Needs::default() })
+        Ok(Self::new(
+            check(&parse(manifest.as_bytes())?)?,
+            Origin::BuiltIn(query),
+            Needs::default(),
+        ))
     }
 
     /// A plugin whose file does not exist, for tests of what should run.
     #[cfg(test)]
     pub(crate) fn imagined(manifest: &Value, path: &str, sha256: &str) -> Self {
-        let (manifest, schema) = check(manifest).unwrap();
         let (path, sha256) = (PathBuf::from(path), sha256.to_owned());
         let (siblings, in_bundle) = Default::default();
         let origin = Origin::File { bytes: path.clone(), path, sha256, siblings, in_bundle };
-        Self { manifest, schema, origin, needs: Needs::default() }
+        Self::new(check(manifest).unwrap(), origin, Needs::default())
     }
 
     /// The same plugin, with the libraries that are beside it now.
@@ -207,7 +218,13 @@ fn depth(value: &Value) -> usize {
     }
 }
 
-fn check(json: &Value) -> Result<(Arc<Manifest>, Arc<Schema>)> {
+fn modified(file: &File) -> Option<SystemTime> {
+    file.metadata().ok()?.modified().ok()
+}
+
+type Checked = (Arc<Manifest>, Arc<Schema>, Offering);
+
+fn check(json: &Value) -> Result<Checked> {
     // First, because another ABI's manifest may have other keys.
     let ours = u64::from(abi::ABI_VERSION);
     if let Some(theirs) = json["abi"].as_u64().filter(|&theirs| theirs != ours) {
@@ -229,5 +246,6 @@ fn check(json: &Value) -> Result<(Arc<Manifest>, Arc<Schema>)> {
     }
     let schema = Schema::new(&manifest.config_schema)
         .map_err(|why| bad(format_args!("in `config_schema`, {why}")))?;
-    Ok((Arc::new(manifest), Arc::new(schema)))
+    let ops = Offering::of(&manifest).map_err(bad)?;
+    Ok((Arc::new(manifest), Arc::new(schema), ops))
 }

@@ -4,6 +4,7 @@ mod arrays;
 mod calls;
 mod clock;
 mod figure;
+mod named;
 mod recovery;
 mod requests;
 mod start;
@@ -19,9 +20,10 @@ use figure::{Figure, Line, Work};
 
 type Benchmark = fn(&Setting) -> Result<Figure>;
 
-const BENCHMARKS: [(&str, Benchmark); 28] = [
+const BENCHMARKS: [(&str, Benchmark); 29] = [
     ("call-bare", calls::bare),
     ("call-host", |setting| calls::hosted(setting, 1)),
+    ("call-named", named::call),
     ("call-host-2-threads", |setting| calls::hosted(setting, 2)),
     ("call-shared-2-threads", |setting| calls::shared_by_threads(setting, 2)),
     ("call-shared-10-streams", |setting| calls::shared_by_streams(setting, 10)),

@@ -16,22 +16,24 @@ mod kernels;
 mod leaks;
 mod lifecycle;
 mod memory;
+mod named;
 mod ops;
 mod soak;
 mod streams;
 mod threads;
 
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use clap::ValueEnum;
 use hotbay::plugin_api::Manifest;
-use hotbay::{Builder, Code, Error, Result};
+use hotbay::{BackendKind, Builder, Code, Error, Result};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::Outcome;
 use crate::output::{Output, Progress};
+use crate::{Common, Outcome};
 use report::{Check, Reporter, Verdict};
 pub use report::{Checked, Stop};
 pub use rig::Rig;
@@ -70,6 +72,7 @@ enum Group {
     Streams,
     Ops,
     Kernels,
+    Named,
     Arguments,
     Threads,
     Handover,
@@ -92,11 +95,20 @@ impl Group {
         Self::from_str(group, false).map_err(|_| no_such_check(check))
     }
 
+    /// An op plugin has no devices, so the groups that are about those are left out.
+    fn is_for_op_plugins(self) -> bool {
+        matches!(self, Self::Load | Self::Named | Self::Swap | Self::Unload)
+    }
+
     fn run(self, subject: &Subject, report: &Reporter) {
         let suite = match self {
+            _ if subject.manifest.op_memory.is_some() && !self.is_for_op_plugins() => {
+                return report.around(|| report::skip("an op plugin has no devices"));
+            }
             Self::Load => return hosted::load(subject, report),
             Self::Swap => return hosted::swap(subject, report),
             Self::Unload => return hosted::unload(subject, report),
+            Self::Named => return named::run(subject, report),
             Self::Devices => devices::run,
             Self::Lifecycle => lifecycle::run,
             Self::Memory => memory::run,
@@ -122,6 +134,9 @@ pub struct Subject {
     manifest: Manifest,
     /// Its settings, with their defaults.
     config: Value,
+    /// For an op plugin that is not for the host's memory: the file and the settings of the user's
+    /// backend whose devices it works on.
+    ground: Option<(OsString, Value)>,
     /// A folder that is removed when the suite ends.
     #[serde(skip)]
     scratch: PathBuf,
@@ -143,6 +158,7 @@ pub fn on_bare_device<T>(
         file: file.to_owned(),
         manifest: serde_json::from_value(hotbay::inspect(file)?).expect("`inspect` has checked it"),
         config: builder.plugin_config(file)?,
+        ground: None,
         scratch: PathBuf::new(),
         timeout: Duration::MAX,
         is_small: false,
@@ -154,7 +170,8 @@ pub fn on_bare_device<T>(
     work(&Rig::new(&session, session.device(stable_id)?)?)
 }
 
-pub fn run(builder: &Builder, args: &Args, out: &Output) -> Outcome {
+pub fn run(common: &Common, args: &Args, out: &Output) -> Outcome {
+    let builder = common.builder();
     if let Some(scratch) = &args.child {
         child::serve(&args.file, scratch);
     }
@@ -181,6 +198,7 @@ pub fn run(builder: &Builder, args: &Args, out: &Output) -> Outcome {
     let subject = match (manifest, config) {
         (Ok(manifest), Some(Ok(config))) => Some(Subject {
             file: std::path::absolute(&args.file).map_err(no_child)?,
+            ground: if manifest["op_memory"] == "cuda" { cuda_backend(common)? } else { None },
             manifest: serde_json::from_value(manifest).expect("`inspect` has checked it"),
             config,
             scratch: scratch.path().to_owned(),
@@ -191,9 +209,18 @@ pub fn run(builder: &Builder, args: &Args, out: &Output) -> Outcome {
         _ => None,
     };
     let mut subject = subject.as_ref();
+    let manifest = subject.map(|subject| &subject.manifest);
+    let applies = |group: &Group| match manifest {
+        Some(manifest) if manifest.op_memory.is_some() => group.is_for_op_plugins(),
+        _ => *group != Group::Named || manifest.is_some_and(|it| !it.named_ops.is_empty()),
+    };
     let is_wanted = |group: &Group| match here {
         Some((named, _)) => *group == named,
-        None => *group == Group::Load || args.only.is_empty() || args.only.contains(group),
+        None => {
+            *group == Group::Load
+                || args.only.is_empty() && applies(group)
+                || args.only.contains(group)
+        }
     };
     let groups = Group::value_variants().iter().copied().filter(is_wanted);
     for group in groups.chain(args.soak.map(|_| Group::Soak)) {
@@ -224,6 +251,23 @@ pub fn run(builder: &Builder, args: &Args, out: &Output) -> Outcome {
         out.line(format!("{passed} passed, {failed} failed, {skipped} skipped"));
     }
     Ok(failed == 0)
+}
+
+/// The CUDA backend that serves in the user's own host, if one does.
+fn cuda_backend(common: &Common) -> Result<Option<(OsString, Value)>> {
+    let (host, builder) = (common.builder().start()?, common.builder());
+    let device = host
+        .accelerators()
+        .list()
+        .into_iter()
+        .find(|it| it.capabilities().kinds.contains(&BackendKind::CUDA));
+    let mut plugins = host.status().plugins.into_iter();
+    let plugin = plugins.find(|plugin| device.as_ref().is_some_and(|it| it.plugin() == plugin.id));
+    let file = plugin.and_then(|plugin| plugin.serving?.path);
+    file.map(|file| {
+        Ok((std::path::absolute(&file).map_err(no_child)?.into(), builder.plugin_config(&file)?))
+    })
+    .transpose()
 }
 
 fn no_such_check(name: &str) -> Error {

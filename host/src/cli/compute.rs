@@ -1,17 +1,20 @@
 //! `hotbay compute`: an operation on `.npy` arrays, with NumPy's rules for shapes.
 
 mod array;
+mod call;
 mod job;
 mod map;
 mod npy;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
 
-use hotbay::{Builder, Code, Error};
+use hotbay::{Accelerator, Builder, Code, Criteria, Error, Host, Result};
 use serde_json::json;
 
 use crate::Outcome;
 use crate::output::{Output, Progress};
+use call::Call;
 use job::Job;
 
 #[derive(clap::Args)]
@@ -49,6 +52,15 @@ enum Op {
         #[arg(value_name = "NAME=VALUE", required = true)]
         bindings: Vec<String>,
     },
+    /// A named op, such as: acme.scale/1 x=X.npy factor=3
+    Call {
+        /// The op's name, as `hotbay ops` shows it
+        name: String,
+        /// A .npy file for each operand, and a value for each attribute or scalar. An output that is
+        /// named here is written to that file, in place of the one of -o
+        #[arg(value_name = "NAME=VALUE")]
+        bindings: Vec<String>,
+    },
 }
 
 #[derive(clap::Args)]
@@ -64,12 +76,46 @@ fn misuse(message: impl Into<String>) -> Error {
 }
 
 pub fn run(builder: Builder, Args { op, output, device }: Args, out: &Output) -> Outcome {
-    let output = output.ok_or_else(|| misuse("name the file to write with -o"))?;
-    let host = builder.start()?;
+    let (host, accelerator, written, time) = match op {
+        Op::Call { name, bindings } => {
+            let host = builder.start()?;
+            let call = Call::read(&host, &name, &bindings, output.as_deref())?;
+            let devices = match device {
+                Some(id) => vec![host.accelerators().by_id(&id)?],
+                None => selectable(&host),
+            };
+            let (op, stream) = call.find(devices)?;
+            let (written, time) = call.run(&op, &stream)?;
+            (host, stream.context().accelerator().clone(), written, time)
+        }
+        op => {
+            let output = output.ok_or_else(|| misuse("name the file to write with -o"))?;
+            let host = builder.start()?;
+            let (accelerator, written, time) = run_built_in(&host, op, &output, device)?;
+            (host, accelerator, vec![written], time)
+        }
+    };
+    report(&host, &accelerator, &written, time, out);
+    Ok(true)
+}
+
+/// Best first.
+fn selectable(host: &Host) -> Vec<Accelerator> {
+    let verdicts = host.accelerators().explain(&Criteria::new()).into_iter();
+    verdicts.filter(|verdict| verdict.qualified).map(|verdict| verdict.accelerator).collect()
+}
+
+/// Returns the device, a line about the file that was written, and the time of the operation alone.
+fn run_built_in(
+    host: &Host,
+    op: Op,
+    output: &Path,
+    device: Option<String>,
+) -> Result<(Accelerator, String, Duration)> {
     let progress = Progress::new();
     progress.show("reading the arrays");
     let job = Job::read(op)?;
-    let destination = npy::Destination::open(&output)?;
+    let destination = npy::Destination::open(output)?;
     progress.show("starting the backends");
     let accelerator = match device {
         Some(id) => host.accelerators().by_id(&id)?,
@@ -82,8 +128,16 @@ pub fn run(builder: Builder, Args { op, output, device }: Args, out: &Output) ->
     let (result, time) = job.run(&accelerator.create_context()?.create_stream()?)?;
     progress.show("writing the result");
     destination.write(&result)?;
-    drop(progress);
+    Ok((accelerator, format!("{}: {result}", output.display()), time))
+}
 
+fn report(
+    host: &Host,
+    accelerator: &Accelerator,
+    written: &[String],
+    time: Duration,
+    out: &Output,
+) {
     let plugin = host.status().plugins.into_iter().find(|plugin| plugin.id == accelerator.plugin());
     let (version, sha256) =
         plugin.and_then(|plugin| plugin.serving).map(|build| (build.version, build.sha256)).unzip();
@@ -97,10 +151,9 @@ pub fn run(builder: Builder, Args { op, output, device }: Args, out: &Output) ->
         }));
     } else {
         out.line(format!(
-            "wrote {}: {result}, computed on {} in {time:.1?}",
-            output.display(),
+            "wrote {}, computed on {} in {time:.1?}",
+            written.join(" and "),
             accelerator.id()
         ));
     }
-    Ok(true)
 }

@@ -17,6 +17,7 @@ pub fn run(file: &Path, out: &Output) -> Outcome {
     let capabilities: Vec<_> = manifest.capabilities.names().collect();
     let settings = manifest.config_schema["properties"].as_object().into_iter().flatten();
     let settings: Vec<_> = settings.map(|(key, _)| key.as_str()).collect();
+    let ops: Vec<_> = manifest.named_ops.iter().filter_map(|op| op["name"].as_str()).collect();
     out.table(
         "",
         [
@@ -28,6 +29,7 @@ pub fn run(file: &Path, out: &Output) -> Outcome {
             row([&"abi", &manifest.abi]),
             row([&"swap", &format!("{:?}", manifest.swap).to_lowercase()]),
             row([&"capabilities", &capabilities.join(" ")]),
+            row([&"named ops", &ops.join(" ")]),
             row([&"settings", &settings.join(" ")]),
         ],
     );

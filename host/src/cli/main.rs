@@ -11,6 +11,7 @@ mod inspect;
 mod install;
 mod list;
 mod new;
+mod ops;
 mod output;
 mod quarantine;
 mod run;
@@ -69,6 +70,11 @@ enum Command {
     List,
     /// Show every accelerator
     Devices,
+    /// Show each named op, its signature and its providers, best first
+    Ops {
+        /// Show only this op, in more detail
+        name: Option<String>,
+    },
     /// Show a plugin's manifest, running none of its code
     Inspect {
         /// The plugin, or its bundle
@@ -85,7 +91,7 @@ enum Command {
     Compute(compute::Args),
     /// Measure calls, swaps, ops, kernels and start-up on one device
     Bench(bench::Args),
-    /// Write a working backend to start from
+    /// Write a working backend or op plugin to start from
     New(new::Args),
     /// Run the conformance suite on a plugin, in child processes
     Check(check::Args),
@@ -156,6 +162,7 @@ fn main() -> ExitCode {
         Command::Run(args) => run::run(builder, &args, out),
         Command::List => list::run(builder, out),
         Command::Devices => devices::run(builder, out),
+        Command::Ops { name } => ops::run(builder, name.as_deref(), out),
         Command::Inspect { file } => inspect::run(&file, out),
         Command::Schema { id } => {
             builder.config_schema(id.as_deref()).map(|schema| out.document(&schema)).map(|()| true)
@@ -164,7 +171,7 @@ fn main() -> ExitCode {
         Command::Compute(args) => compute::run(builder, args, out),
         Command::Bench(args) => bench::run(&common, &args, out),
         Command::New(args) => new::run(&args, out),
-        Command::Check(args) => check::run(&builder, &args, out),
+        Command::Check(args) => check::run(&common, &args, out),
         Command::Install { file } => install::run(&builder, &file, out),
         Command::Quarantine(command) => quarantine::run(&builder, &command, out),
         Command::Completions { shell } => {

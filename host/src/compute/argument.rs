@@ -1,20 +1,27 @@
-//! The arguments of a kernel or a lease, and their check against a signature.
+//! The arguments of a kernel, a named op or a lease, and their check against a kernel's signature.
 
 use std::fmt;
 
-use hotbay_plugin_api::{Element, Param, Role, Scalar};
+use hotbay_plugin_api::{Element, Param, Role, Scalar, bf16, f16};
 
 use super::buffer::{Buffer, Slice, SliceMut};
 use crate::backend::Argument;
 use crate::bay::Region;
+use crate::definition::{Given, Layout};
 use crate::error::{Error, Result};
 
-/// One argument of a kernel: a scalar, `&Buffer`, `&mut Buffer` or a slice. See
-/// [`args!`](crate::args).
+/// One argument of a kernel or a named op: a scalar, `&Buffer`, `&mut Buffer` or a slice. A named op also
+/// takes one that is [shaped](Buffer::shaped), and [`none`](Self::none). See [`args!`](crate::args).
 // Until it meets a parameter, a range's role only says what its borrow allows: `Input` or `InOut`.
-pub struct Arg<'a>(pub(super) Argument<Region<'a>>);
+pub struct Arg<'a>(pub(super) Argument<Region<'a>>, pub(super) Form);
 
-/// Lists a kernel's arguments, as in `args![2.0_f32, &x, &mut out]`.
+pub(super) enum Form {
+    Plain,
+    Shaped(Layout),
+    Absent,
+}
+
+/// Lists a call's arguments, as in `args![2.0_f32, &x, &mut out]`.
 #[macro_export]
 macro_rules! args {
     ($($argument:expr),* $(,)?) => {
@@ -23,8 +30,33 @@ macro_rules! args {
 }
 
 impl<'a> Arg<'a> {
+    /// An optional operand that is left out.
+    pub fn none() -> Self {
+        Self::from(0_u8).in_form(Form::Absent)
+    }
+
+    #[inline(always)]
     fn range<T: Element>(slice: Slice<'a, T>, role: Role) -> Self {
-        Self(Argument::Range { start: slice.region, data_type: T::TYPE, len: slice.len(), role })
+        let (start, len) = (slice.region, slice.len());
+        Self(Argument::Range { start, data_type: T::TYPE, len, role }, Form::Plain)
+    }
+
+    #[inline(always)]
+    pub(super) fn in_form(self, form: Form) -> Self {
+        Self(self.0, form)
+    }
+
+    /// The argument as a named op's signature checks it.
+    #[inline(always)]
+    pub(super) fn given(&self) -> Given<'_, Region<'a>> {
+        match (self.0, &self.1) {
+            (_, Form::Absent) => Given::Absent,
+            (Argument::Range { start, data_type, len, role }, form) => {
+                let layout = if let Form::Shaped(layout) = form { Some(layout) } else { None };
+                Given::Array { start, data_type, len, is_writable: role.writes(), layout }
+            }
+            (Argument::Scalar(scalar), _) => number(scalar),
+        }
     }
 
     /// The argument in its parameter's role, if it fits. `wanted` is the length that it must have.
@@ -35,6 +67,7 @@ impl<'a> Arg<'a> {
         wanted: Option<usize>,
     ) -> Result<Argument<Region<'a>>> {
         let problem = match self.0 {
+            _ if !matches!(self.1, Form::Plain) => "a plain buffer or scalar".to_owned(),
             Argument::Scalar(_) if param.role != Role::Scalar => {
                 "a buffer, not a scalar".to_owned()
             }
@@ -62,22 +95,39 @@ impl<'a> Arg<'a> {
     }
 }
 
+/// An integer that is too large for an `i64` is only a real number.
+fn number<'a, B>(scalar: Scalar) -> Given<'a, B> {
+    macro_rules! first_that_fits {
+        ($convert:expr; $($type:ty),*) => { None$(.or_else(|| scalar.get::<$type>().map($convert)))* };
+    }
+    let integer = first_that_fits!(i128::from; i64, i32, u64, u32, i16, u16, i8, u8);
+    match integer.map(|whole| i64::try_from(whole).map_err(|_| whole)) {
+        Some(Ok(integer)) => Given::Integer(integer),
+        Some(Err(whole)) => Given::Real(whole as f64),
+        None => first_that_fits!(f64::from; f64, f32, f16, bf16).map_or(Given::Absent, Given::Real),
+    }
+}
+
 pub(super) fn mismatch(message: String) -> Error {
     Error::invalid(message, "match the arguments to the kernel's signature, in order")
 }
 
 impl fmt::Debug for Arg<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.0 {
-            Argument::Scalar(scalar) => scalar.fmt(f),
-            Argument::Range { data_type, len, .. } => write!(f, "[{data_type}; {len}]"),
+        match (self.0, &self.1) {
+            (_, Form::Absent) => f.write_str("none"),
+            (Argument::Scalar(scalar), _) => scalar.fmt(f),
+            (Argument::Range { data_type, .. }, Form::Shaped(layout)) => {
+                write!(f, "{data_type}{:?}", layout.shape())
+            }
+            (Argument::Range { data_type, len, .. }, _) => write!(f, "[{data_type}; {len}]"),
         }
     }
 }
 
 impl<T: Element> From<T> for Arg<'_> {
     fn from(value: T) -> Self {
-        Self(Argument::Scalar(Scalar::new(value)))
+        Self(Argument::Scalar(Scalar::new(value)), Form::Plain)
     }
 }
 

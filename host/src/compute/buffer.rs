@@ -64,7 +64,7 @@ impl<T: Element> Buffer<T> {
         Ok(cell.map(|cell| Self::of(cell, context, len)))
     }
 
-    fn of(cell: Arc<BufferCell>, context: &Context, len: usize) -> Self {
+    pub(super) fn of(cell: Arc<BufferCell>, context: &Context, len: usize) -> Self {
         Self {
             allocation: Allocation { cell, context: context.clone() },
             len,
@@ -117,6 +117,7 @@ impl<T: Element> Buffer<T> {
 #[derive(Clone, Copy)]
 pub struct Slice<'a, T> {
     pub(super) region: Region<'a>,
+    pub(super) context: &'a Context,
     len: usize,
     element: PhantomData<T>,
 }
@@ -152,7 +153,7 @@ impl<T: Element> Slice<'_, T> {
             return Err(Error::invalid(message, "keep the range inside the buffer"));
         }
         let region = self.region.skip(start * size_of::<T>());
-        Ok(Self { region, len: end - start, element: PhantomData })
+        Ok(Self { region, len: end - start, ..self })
     }
 }
 
@@ -178,6 +179,7 @@ impl<'a, T: Element> From<&'a Buffer<T>> for Slice<'a, T> {
     fn from(buffer: &'a Buffer<T>) -> Self {
         Self {
             region: Region { cell: &buffer.allocation.cell, offset: 0 },
+            context: &buffer.allocation.context,
             len: buffer.len,
             element: PhantomData,
         }

@@ -29,7 +29,7 @@ pub(crate) fn claimed_cases(can: &Capabilities) -> Vec<Case> {
     cases
 }
 
-pub(crate) fn unsupported_in_use(case: &Case) -> Error {
+pub(crate) fn unsupported_in_use(case: &impl std::fmt::Display) -> Error {
     let message = format!("it does not support {case}, which the program is using");
     Error::new(Code::MISSING_CAPABILITY, message, "use a build that supports it")
 }
@@ -39,12 +39,15 @@ pub(crate) fn unsupported_in_use(case: &Case) -> Error {
 pub(crate) struct Omitted {
     pub(crate) for_time: usize,
     pub(crate) for_memory: usize,
+    /// A named op's shape cannot be shrunk, as a built-in op's is.
+    pub(crate) for_size: usize,
 }
 
 impl std::ops::AddAssign for Omitted {
     fn add_assign(&mut self, other: Self) {
         self.for_time += other.for_time;
         self.for_memory += other.for_memory;
+        self.for_size += other.for_size;
     }
 }
 

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use hotbay_plugin_api::{DeviceKind, Element, Scalar};
+use parking_lot::{Mutex, MutexGuard};
 
 use super::buffer::{Buffer, Slice};
 use super::context::Context;
@@ -28,6 +29,15 @@ struct Inner {
     bay: Arc<Bay>,
     queue: Arc<Queue>,
     context: Context,
+    workspace: Mutex<Workspace>,
+}
+
+/// The scratch memory of the named ops that run on one stream.
+#[derive(Default)]
+pub(super) struct Workspace {
+    pub(super) buffer: Option<Buffer<u8>>,
+    /// How many of its bytes the latest call that needed any was given.
+    pub(super) used: usize,
 }
 
 impl Drop for Inner {
@@ -40,7 +50,8 @@ impl Context {
     /// Makes a queue of work.
     pub fn create_stream(&self) -> Result<Stream> {
         let queue = self.bay().make_stream(self.device())?;
-        Ok(Stream(Arc::new(Inner { bay: self.bay().clone(), queue, context: self.clone() })))
+        let (bay, workspace) = (self.bay().clone(), Mutex::default());
+        Ok(Stream(Arc::new(Inner { bay, queue, context: self.clone(), workspace })))
     }
 }
 
@@ -59,6 +70,10 @@ impl Stream {
     #[inline(always)]
     pub(super) fn queue(&self) -> &Arc<Queue> {
         &self.0.queue
+    }
+
+    pub(super) fn workspace(&self) -> MutexGuard<'_, Workspace> {
+        self.0.workspace.lock()
     }
 
     #[inline(always)]

@@ -1,11 +1,32 @@
-//! Moving data to, from and within a device.
+//! Moving data to, from, within and between devices.
 
 use hotbay_plugin_api::{Element, Scalar};
 
 use super::buffer::{Buffer, Slice, SliceMut};
+use super::context::Context;
 use super::stream::Stream;
-use crate::bay::Command;
+use crate::bay::{Command, Region};
 use crate::error::{Code, Error, Result};
+
+/// A copy between two devices takes this much of the host's memory.
+const RELAYED_AT_ONCE: usize = 8 << 20;
+
+/// Copies from one stream's device to another's.
+#[cold]
+fn relay(
+    (source, from): (&Stream, Region),
+    (target, to): (&Stream, Region),
+    bytes: usize,
+) -> Result<()> {
+    let mut room = vec![0; bytes.min(RELAYED_AT_ONCE)];
+    for start in (0..bytes).step_by(RELAYED_AT_ONCE) {
+        let piece = &mut room[..RELAYED_AT_ONCE.min(bytes - start)];
+        source.bay().download(source.queue(), from.skip(start), piece)?;
+        target.bay().upload(target.queue(), piece, to.skip(start))?;
+    }
+    // The other device's stream is dropped next, and would take a failure with it.
+    target.synchronize()
+}
 
 impl Stream {
     /// Allocates a buffer and [`write`](Self::write)s `data` to it.
@@ -49,6 +70,9 @@ impl Stream {
     }
 
     /// Queues a copy between two buffers of this device, of any kinds.
+    ///
+    /// One of them may be on any other device. The copy then passes through the host's memory: it waits as
+    /// a [`read`](Self::read) and a [`write`](Self::write) do, and the source is free on return.
     pub fn copy<'a, 'b, T: Element>(
         &self,
         from: impl Into<Slice<'a, T>>,
@@ -57,7 +81,16 @@ impl Stream {
         let (from, to) = (from.into(), to.into().0);
         self.same_len(("the source", from.len()), ("the destination", to.len()))?;
         let bytes = from.len() * size_of::<T>();
-        self.submit(&Command::Copy { from: from.region, to: to.region, bytes })
+        let is_own = |context: &Context| context.accelerator() == self.context().accelerator();
+        match (is_own(from.context), is_own(to.context)) {
+            (true, false) => {
+                relay((self, from.region), (&to.context.create_stream()?, to.region), bytes)
+            }
+            (false, true) => {
+                relay((&from.context.create_stream()?, from.region), (self, to.region), bytes)
+            }
+            _ => self.submit(&Command::Copy { from: from.region, to: to.region, bytes }),
+        }
     }
 
     /// Queues setting every element to `value`.

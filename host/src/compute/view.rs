@@ -1,4 +1,4 @@
-//! Pinned and unified buffers, seen from the host with no copy.
+//! Pinned, unified and imported buffers, seen from the host with no copy.
 
 use std::fmt;
 use std::marker::PhantomData;
@@ -40,7 +40,8 @@ impl<T: Element> Buffer<T> {
     }
 
     fn pin(&self, writes: bool) -> Result<View<'_, T>> {
-        if self.kind() == MemoryKind::Device {
+        let is_imported = self.allocation.cell.foreign.as_ref().is_some_and(|it| it.is_in_host);
+        if self.kind() == MemoryKind::Device && !is_imported {
             let help = "download it, or allocate it as pinned or unified memory";
             return Err(Error::invalid("device memory cannot be viewed from the host", help));
         }

@@ -108,6 +108,7 @@ pub(crate) struct Rollout {
     pub(crate) probation: Duration,
     pub(crate) max_slowdown: Option<f64>,
     pub(crate) require_trial: bool,
+    pub(crate) compares: bool,
     pub(crate) isolation: Isolation,
     pub(crate) work_timeout: Option<Duration>,
 }
@@ -127,9 +128,12 @@ pub(crate) struct PluginSettings {
     /// Capabilities that it must have, such as `f64`, `matmul` or `jit`.
     pub(crate) requires: Vec<String>,
     /// Ranks its devices against all others, whatever their kinds. The higher is chosen first, and a
-    /// plugin without one counts as 0. It replaces the priority that the plugin gives its devices.
+    /// plugin without one counts as 0. It replaces the priority that the plugin gives its devices, and
+    /// the one that it gives its named ops.
     #[schemars(range(min = -1_000_000, max = 1_000_000))]
     pub(crate) priority: Option<i32>,
+    /// Compare its named ops with the providers that serve. Turn it off for a build that mends a result.
+    compare: bool,
     /// Overrides the host's `trial_seconds`.
     trial_seconds: Option<SecondsOrOff>,
     /// Overrides the host's `probation_seconds`.
@@ -155,6 +159,7 @@ impl Default for PluginSettings {
             sha256: None,
             requires: Vec::new(),
             priority: None,
+            compare: true,
             trial_seconds: None,
             probation_seconds: None,
             max_slowdown: None,
@@ -247,6 +252,7 @@ impl Settings {
             probation: span(own.probation_seconds, self.probation_seconds),
             max_slowdown: own.max_slowdown.or(self.max_slowdown),
             require_trial: own.require_trial.unwrap_or(self.require_trial),
+            compares: own.compare,
             isolation: own.isolation.unwrap_or(self.isolation),
             work_timeout: own.work_timeout_seconds.or(self.work_timeout_seconds).map(Seconds::get),
         }

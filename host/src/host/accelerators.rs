@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use hotbay_plugin_api::{Backend, Capabilities, DeviceKind, entry_point};
+use hotbay_plugin_api::__export::Deviceless;
+use hotbay_plugin_api::{Backend, Capabilities, DeviceKind, OpPlugin, entry_point};
 
 use super::core::Core;
 use crate::catalog::Plugin;
@@ -142,6 +143,11 @@ impl<'a> Accelerators<'a> {
             Some(error) => Err(error),
             None => Ok(()),
         }
+    }
+
+    /// [`register`](Self::register), for an op plugin.
+    pub fn register_ops<P: OpPlugin>(self) -> Result<()> {
+        self.register::<Deviceless<P>>()
     }
 }
 

@@ -62,6 +62,9 @@ pub struct Swap {
     pub buffers: usize,
     /// Bytes of those that could not be handed over.
     pub bytes_copied: u64,
+    /// Those of them that the old generation had used in the program's own memory. A warning tells of it.
+    #[serde(skip)]
+    pub(crate) bytes_detached: u64,
     /// Streams that had work in flight, which the swap had to wait for.
     pub busy_streams: usize,
 }

@@ -38,18 +38,23 @@ impl Tally {
     /// Counts `call`, and times it now and then. The caller excludes other writers.
     #[inline(always)]
     pub(crate) fn count<T>(&self, call: impl FnOnce() -> T) -> T {
-        self.sample(call, |_| ())
+        self.sample(call, |_, _| ())
     }
 
-    /// [`count`](Self::count), which also shows `on_timed` the result of each call that it times.
+    /// [`count`](Self::count), which also shows `on_timed` each timed call's result and length.
     #[inline(always)]
-    pub(crate) fn sample<T>(&self, call: impl FnOnce() -> T, on_timed: impl FnOnce(&T)) -> T {
+    pub(crate) fn sample<T>(
+        &self,
+        call: impl FnOnce() -> T,
+        on_timed: impl FnOnce(&T, Duration),
+    ) -> T {
         let start = add(&self.calls, 1).is_multiple_of(TIMED_EVERY).then(Instant::now);
         let result = call();
         if let Some(start) = start {
-            add(&self.timed_nanoseconds, start.elapsed().as_nanos() as u64);
+            let took = start.elapsed();
+            add(&self.timed_nanoseconds, took.as_nanos() as u64);
             add(&self.timed, 1);
-            on_timed(&result);
+            on_timed(&result, took);
         }
         result
     }
@@ -150,6 +155,47 @@ impl Meter {
         reading.bytes = self.bytes.load(Relaxed);
         reading.deferred_frees = self.deferred_frees.load(Relaxed);
         reading
+    }
+}
+
+/// Counts the calls that one plugin takes of one named op, across its generations.
+pub(crate) struct OpMeter {
+    meter: Meter,
+    /// Streams share these, so that threads seldom write to one cache line.
+    tallies: [Arc<Tally>; 8],
+}
+
+impl OpMeter {
+    /// Its calls also count in `whole`, if there is one.
+    pub(crate) fn new(whole: Option<&Meter>) -> Self {
+        let meter = Meter::default();
+        let tallies = std::array::from_fn(|_| meter.open_tally());
+        if let Some(whole) = whole {
+            let mut counts = whole.counts.lock();
+            for tally in &tallies {
+                counts.streams.insert(Arc::clone(tally));
+            }
+        }
+        Self { meter, tallies }
+    }
+
+    /// Counts a call on the stream with this index, and how long it `took` if it was timed.
+    #[inline(always)]
+    pub(crate) fn count(&self, stream: usize, took: Option<Duration>) {
+        let tally = &self.tallies[stream % self.tallies.len()];
+        tally.calls.fetch_add(1, Relaxed);
+        if let Some(took) = took {
+            tally.timed.fetch_add(1, Relaxed);
+            tally.timed_nanoseconds.fetch_add(took.as_nanos() as u64, Relaxed);
+        }
+    }
+
+    pub(crate) fn count_error(&self, error: &Error) {
+        self.meter.count_error(error);
+    }
+
+    pub(super) fn read(&self) -> Reading {
+        self.meter.read()
     }
 }
 

@@ -45,6 +45,14 @@ const FAMILIES: &[(&str, &str, &str)] = &[
     ),
     ("device_memory_used_bytes", "gauge", "Bytes in the program's buffers."),
     ("device_memory_size_bytes", "gauge", "Bytes that the device has; 0 is unknown."),
+    ("plugin_health", "gauge", "1 for the health of an op plugin, or of a backend's worst device."),
+    ("op_calls_total", "counter", "Calls of a named op that the plugin took."),
+    ("op_errors_total", "counter", "Calls of a named op that failed, by code."),
+    (
+        "op_duration_seconds",
+        "summary",
+        "How long a sample of calls of a named op kept their callers.",
+    ),
 ];
 
 const HEALTHS: [Health; 5] =
@@ -108,6 +116,30 @@ impl Samples {
         self.add("retained_images", &[plugin], status.retained as f64);
         for (name, &value) in &status.metrics.backend {
             self.add("backend_metric", &[plugin, ("name", name)], value);
+        }
+        for health in HEALTHS {
+            self.add_flag(
+                "plugin_health",
+                &[plugin, ("health", &health.to_string())],
+                health == status.health,
+            );
+        }
+        for op in &status.ops {
+            let labels = [plugin, ("op", op.name.as_str())];
+            self.add("op_calls_total", &labels, op.calls as f64);
+            for (code, &count) in &op.errors {
+                self.add(
+                    "op_errors_total",
+                    &[plugin, labels[1], ("code", code.as_str())],
+                    count as f64,
+                );
+            }
+            self.add_summary(
+                "op_duration_seconds",
+                &labels,
+                op.timed_total.as_secs_f64(),
+                op.timed_calls,
+            );
         }
         for device in &status.devices {
             let labels = [plugin, ("device", device.id.as_str())];

@@ -8,7 +8,7 @@ use hotbay_plugin_api::{Health, HealthReport};
 use semver::Version;
 use serde::Serialize;
 
-use super::Meter;
+use super::{Meter, OpMeter, Reading};
 use crate::error::{Code, Error};
 use crate::policy::Policy;
 use crate::state::State;
@@ -104,7 +104,7 @@ pub struct Build {
     pub foreign_libraries: Vec<PathBuf>,
 }
 
-/// One backend.
+/// One backend or op plugin.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct PluginStatus {
@@ -112,7 +112,7 @@ pub struct PluginStatus {
     pub id: String,
     /// The state of its present generation.
     pub state: State,
-    /// The worst health among its devices.
+    /// The worst health among its devices, or an op plugin's own.
     pub health: Health,
     /// The number of its present generation, or 0.
     pub generation: u64,
@@ -152,6 +152,8 @@ pub struct PluginStatus {
     pub metrics: Metrics,
     /// Every device that it has had.
     pub devices: Vec<DeviceStatus>,
+    /// Every named op that it has provided.
+    pub ops: Vec<OpStatus>,
 }
 
 impl PluginStatus {
@@ -177,6 +179,7 @@ impl PluginStatus {
             retained: 0,
             metrics: Metrics::default(),
             devices: Vec::new(),
+            ops: Vec::new(),
         }
     }
 }
@@ -223,6 +226,30 @@ impl DeviceStatus {
             deferred_frees: reading.deferred_frees,
             total_memory,
         }
+    }
+}
+
+/// The calls that one plugin has taken of one named op. Its counts run on across swaps.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct OpStatus {
+    /// The op's name.
+    pub name: String,
+    /// Calls that the plugin took.
+    pub calls: u64,
+    /// Calls that failed, by code.
+    pub errors: BTreeMap<Code, u64>,
+    /// The sample of calls that were timed.
+    pub timed_calls: u64,
+    /// How long those took together. Queued work is not in it.
+    #[serde(rename = "timed_seconds", serialize_with = "super::seconds")]
+    pub timed_total: Duration,
+}
+
+impl OpStatus {
+    pub(crate) fn new(name: &str, meter: &OpMeter) -> Self {
+        let Reading { calls, errors, timed, timed_total, .. } = meter.read();
+        Self { name: name.to_owned(), calls, errors, timed_calls: timed, timed_total }
     }
 }
 

@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use hotbay_plugin_api::{BackendKind, Health};
+use hotbay_plugin_api::{BackendKind, Health, OpMemory};
 use parking_lot::{Condvar, Mutex};
 
-use crate::bay::{Bay, Device};
+use crate::backend::Space;
+use crate::bay::{Bay, Device, is_stand_in};
 use crate::catalog::{Candidate, Catalog, Entry, Refusal};
 use crate::compute::Accelerator;
 use crate::error::{Error, Result};
@@ -15,6 +16,7 @@ use crate::observe::{FileStatus, Metrics, PluginStatus, Status};
 use crate::selection::{Down, Offer};
 use crate::state::State;
 use crate::time_limit::TimeLimit;
+use crate::trial::Build;
 
 /// How often a wait for the first scan looks whether it has been cancelled.
 const CANCEL_POLL: Duration = Duration::from_millis(50);
@@ -39,6 +41,8 @@ pub(super) struct Row {
     pub(super) status: PluginStatus,
     /// The devices on offer, best first.
     pub(super) devices: Vec<Arc<Device>>,
+    /// What it takes to start the serving build in a trial, if that can be done.
+    pub(super) build: Option<Build>,
     pub(super) running_since: Option<Instant>,
     pub(super) probation_end: Option<Instant>,
     pub(super) backend_metrics: BTreeMap<String, f64>,
@@ -50,7 +54,8 @@ pub(super) struct Row {
 
 impl Row {
     pub(super) fn status(&self) -> PluginStatus {
-        let devices: Vec<_> = self.bay.all_devices().iter().map(|device| device.status()).collect();
+        let all = self.bay.all_devices();
+        let devices: Vec<_> = all.iter().map(|device| device.status()).collect();
         let uptime = self.running_since.map(|since| since.elapsed()).unwrap_or_default();
         PluginStatus {
             health: devices.iter().map(|device| device.health).max().unwrap_or_default(),
@@ -59,7 +64,13 @@ impl Row {
                 .probation_end
                 .and_then(|end| end.checked_duration_since(Instant::now())),
             worker_pid: self.bay.worker_pid(),
-            devices,
+            devices: devices
+                .into_iter()
+                .zip(all)
+                .filter(|(_, it)| !is_stand_in(&it.facts()))
+                .map(|it| it.0)
+                .collect(),
+            ops: self.bay.op_statuses(),
             ..self.status.clone()
         }
     }
@@ -71,6 +82,13 @@ impl Row {
 }
 
 impl Contents {
+    fn is_op_plugin(&self, id: &str) -> bool {
+        let mut plugins =
+            self.catalog.entries_of(id).into_iter().filter_map(|entry| entry.plugin.as_ref());
+        plugins.next().is_some_and(|first| first.ops.is_op_plugin())
+            && plugins.all(|it| it.ops.is_op_plugin())
+    }
+
     fn offer(&self) -> Offer {
         let devices = self.rows.values().flat_map(|row| {
             row.devices.iter().map(|device| Accelerator::new(row.bay.clone(), device.clone()))
@@ -81,7 +99,10 @@ impl Contents {
             plugins.any(|plugin| plugin.manifest.capabilities.kinds.contains(&BackendKind::CPU))
         };
         let down = self.rows.iter().filter_map(|(id, Row { status, .. })| {
-            let error = status.error.clone().filter(|_| status.serving.is_none())?;
+            let error = status
+                .error
+                .clone()
+                .filter(|_| status.serving.is_none() && !self.is_op_plugin(id))?;
             let priority = self.catalog.settings.plugin(id).priority.unwrap_or(0);
             Some(Down { plugin: id.clone(), is_for_cpu: is_for_cpu(id), priority, error })
         });
@@ -144,6 +165,7 @@ impl Board {
             bay: bay.clone(),
             status: PluginStatus::new(id),
             devices: Vec::new(),
+            build: None,
             running_since: None,
             probation_end: None,
             backend_metrics: BTreeMap::new(),
@@ -164,6 +186,47 @@ impl Board {
     /// A worker may die after its backend's row has gone, since handles can outlive the host.
     pub(super) fn count_crash(&self, id: &str) {
         self.change(|all| all.rows.get_mut(id).map(|row| row.status.crashes += 1));
+    }
+
+    pub(super) fn bay_of(&self, id: &str) -> Option<Arc<Bay>> {
+        self.contents.lock().rows.get(id).map(|row| row.bay.clone())
+    }
+
+    pub(super) fn build_of(&self, id: &str) -> Option<Build> {
+        self.contents.lock().rows.get(id)?.build.clone()
+    }
+
+    /// A backend that runs in this process, and has a device with this sort of memory.
+    pub(super) fn ground(&self, memory: Option<OpMemory>) -> Option<(Arc<Bay>, Option<Build>)> {
+        let has_it = |row: &&Row| {
+            row.devices.iter().any(|device| Space::of(&device.facts()).memory() == memory)
+        };
+        let all: Vec<_> = self
+            .contents
+            .lock()
+            .rows
+            .values()
+            .filter(has_it)
+            .map(|it| (it.bay.clone(), it.build.clone()))
+            .collect();
+        all.into_iter().find(|(bay, _)| bay.serving().is_ok_and(|serving| !serving.is_isolated()))
+    }
+
+    /// Waits until the keeper of every backend has acted on the first scan.
+    pub(super) fn wait_for_backends(&self, limit: &TimeLimit) -> Result<()> {
+        let mut all = self.contents.lock();
+        // An id that has any op plugin among its files may be waiting here itself.
+        let is_ready = |all: &Contents, id: &str| {
+            let mut plugins =
+                all.catalog.entries_of(id).into_iter().filter_map(|entry| entry.plugin.as_ref());
+            plugins.any(|it| it.ops.is_op_plugin())
+                || all.rows.get(id).is_some_and(|row| row.settled)
+        };
+        while !(all.settled || all.catalog.ids().all(|id| is_ready(&all, id))) {
+            limit.check_cancels("waiting for the backends to start")?;
+            self.changed.wait_for(&mut all, CANCEL_POLL);
+        }
+        Ok(())
     }
 
     pub(super) fn keepers_have_settled(&self) -> bool {

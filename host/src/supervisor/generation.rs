@@ -1,6 +1,7 @@
 //! One loaded build with one config, and the work of each step on it.
 
 mod linkage;
+mod named;
 mod vetting;
 mod workers;
 
@@ -9,14 +10,18 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
+use hotbay_plugin_api::OpMemory;
+
 pub(super) use vetting::{LARGEST_SHAPE, Terms};
 pub(super) use workers::{Tell, runs_isolated};
 
+use super::grounds::no_ground;
 use super::probation::Earlier;
 use super::shared::{Message, Shared};
 use crate::backend::{
     CallGuard, Conflict, CrashWatch, Ending, Image, Instance, ListedDevice, Staged,
 };
+use crate::bay::stand_in;
 use crate::catalog::{Candidate, Origin};
 use crate::config::Settings;
 use crate::error::{Code, Error, Result};
@@ -59,11 +64,15 @@ pub(super) struct Generation {
     pub(super) is_stale: bool,
 }
 
-/// The devices that have all that the config requires.
+/// The devices that have all that the config requires, or an op plugin's stand-in for one.
 pub(super) fn usable_devices(
     instance: &Instance,
     candidate: &Candidate,
 ) -> Result<Vec<ListedDevice>> {
+    candidate.plugin.ops.check_table(instance.has_named_ops())?;
+    if candidate.plugin.ops.is_op_plugin() {
+        return Ok(vec![stand_in()]);
+    }
     let mut refusal =
         Error::new(Code::NO_DEVICE, "it found no device", "check the hardware and its driver");
     let mut listed = instance.devices()?;
@@ -116,6 +125,10 @@ impl Generation {
         self.shared.bus.emit(Some(&self.source), kind);
     }
 
+    pub(super) fn is_op_plugin(&self) -> bool {
+        self.candidate.plugin.ops.is_op_plugin()
+    }
+
     /// Emits a warning, and keeps it for the status.
     pub(super) fn warn(&mut self, error: Error) {
         self.warnings.push(error.clone());
@@ -124,9 +137,11 @@ impl Generation {
 
     /// The warning that it serves only because no other build can, if that is so.
     pub(super) fn last_resort_warning(&self) -> Option<Error> {
-        self.doubt
-            .clone()
-            .map(|doubt| doubt.followed_by("it serves only because no other build can"))
+        let standing = match self.is_op_plugin() {
+            true => "it gets only the calls that no other provider takes",
+            false => "it serves only because no other build can",
+        };
+        self.doubt.clone().map(|doubt| doubt.followed_by(standing))
     }
 
     /// Whether health checks run the cases on it, besides the known answers.
@@ -250,6 +265,10 @@ impl Generation {
     ) -> Result<()> {
         self.step(Step::Load, reason, |this| {
             let (shared, plugin) = (this.shared.clone(), this.candidate.plugin.clone());
+            if let memory @ Some(_) = plugin.ops.memory.filter(|&memory| memory != OpMemory::Host) {
+                shared.board.wait_for_backends(limit)?;
+                this.terms.named.ground = shared.board.ground(memory).ok_or_else(no_ground)?.1;
+            }
             if plugin.path().is_some() {
                 let Some(staged) = shared.staging.stage(&plugin, settings)? else {
                     shared.send(Message::Stale);

@@ -8,8 +8,11 @@ use hotbay_cases::{Case, exact_cases};
 use hotbay_plugin_api::{DeviceFacts, ErrorKind, Health, HealthReport};
 
 use super::evidence::Evidence;
+use super::shared::Shared;
+use crate::backend::Space;
 use crate::bay::{Bay, Device, ServingGuard};
-use crate::compute::Examinee;
+use crate::compute::{Exam, Examinee, Guest, Omitted, Party};
+use crate::definition::Offering;
 use crate::error::{Code, Error};
 use crate::time_limit::Cancel;
 
@@ -18,6 +21,9 @@ const SHAPES: (usize, usize) = (4, 1 << 21);
 /// It also runs this many of the suite's cases for the ops and types in use, among those of at most
 /// this cost.
 const SUITE: (usize, usize) = (16, 1 << 16);
+/// It runs the examples of named ops that are in use, and as many of their shapes as of the built-in
+/// ops', if those span at most this many bytes.
+const MOST_OP_BYTES: usize = 1 << 20;
 /// No case is begun after this long.
 const BUDGET: Duration = Duration::from_millis(50);
 
@@ -40,6 +46,9 @@ pub(super) struct Round {
     /// Raised once the backend's own check has returned, and only known answers remain.
     pub(super) answered: Cancel,
     pub(super) limit: Duration,
+    pub(super) shared: Arc<Shared>,
+    /// The generation's named ops.
+    pub(super) ops: Offering,
 }
 
 /// What one round of checks found.
@@ -73,7 +82,10 @@ impl Round {
             let report = own.clone().unwrap_or_else(|error| report_of(&error));
             let fault = own.err().filter(|error| error.kind() == ErrorKind::Fault);
             let status = device.health().status;
-            let is_due = (status > Health::Healthy || device.is_in_use())
+            let has_named_calls = self.shared.ops.is_in_use(device.plugin());
+            let is_due = (status > Health::Healthy
+                || device.is_in_use()
+                || has_named_calls && self.ops.is_op_plugin())
                 && report.status < Health::Unhealthy;
             if status == Health::Critical || !(is_due || fault.is_some()) {
                 return Some((device, report));
@@ -84,12 +96,28 @@ impl Round {
             let listed = device.listed(handle);
             let examinee =
                 Examinee { id: device.plugin(), instance: serving.instance(), device: &listed };
+            // Beside an error is the case that gave it, and whether it came of the named ops.
+            let computed = match fault {
+                Some(fault) => Err((fault, None, self.ops.is_op_plugin())),
+                None if self.ops.is_op_plugin() => Ok(()),
+                None => {
+                    self.compute(examinee, &device).map_err(|(error, case)| (error, case, false))
+                }
+            };
             let computed =
-                fault.map_or_else(|| self.compute(examinee, &device), |it| Err((it, None)));
+                computed.and_then(|()| match has_named_calls || self.ops.is_op_plugin() {
+                    true => self.compute_named(examinee).map_err(|error| (error, None, true)),
+                    false => Ok(()),
+                });
             let report = match computed {
                 // A device that the program has filled is not ill.
-                Err((error, case)) if error.kind() != ErrorKind::OutOfMemory => {
-                    let found = Evidence::gather(examinee, &error, case);
+                Err((error, case, is_named)) if error.kind() != ErrorKind::OutOfMemory => {
+                    let again =
+                        || serving.health(handle).and_then(|_| self.compute_named(examinee));
+                    let found = match is_named {
+                        true => Evidence::of_named_op(&listed.facts.stable_id, &error, again),
+                        false => Evidence::gather(examinee, &error, case),
+                    };
                     // A crash fails the work of every stream, so it is the check's only if it repeats.
                     if is_crash(&error) && found.as_ref().is_none_or(|it| !it.repeats) {
                         return None;
@@ -118,6 +146,45 @@ impl Round {
         ran.map(drop).map_err(|error| (error, last))
     }
 
+    /// `own` is the device to run the named ops on, unless it only stands in for an op plugin.
+    fn compute_named(&self, own: Examinee) -> Result<(), Error> {
+        let guest = Guest::new(own.id, &self.ops, own.instance.guard());
+        let check = |party: Party| {
+            party.check_examples(&|_| {})?;
+            let memory = Space::of(&party.ground.device.facts).memory();
+            let shapes =
+                self.ops.definitions.iter().flat_map(|it| self.shared.ops.shapes_of(it.name()));
+            let shapes = shapes.filter(|(sort, case, _)| {
+                self.takes_cases && *sort == memory && case.bytes() <= MOST_OP_BYTES
+            });
+            let shapes: Vec<_> = shapes.map(|(_, case, _)| case).collect();
+            let deadline = Instant::now() + BUDGET;
+            let mut exam = Exam {
+                deadline,
+                most_bytes: MOST_OP_BYTES,
+                announce: &|_| {},
+                omitted: Omitted::default(),
+            };
+            exam.run_cases(party, &self.some_of(&shapes, SHAPES.0))
+        };
+        match self.ops.memory {
+            None => check(Party { guest: &guest, ground: own }),
+            // With no device to run on, there is nothing to hold against an op plugin.
+            memory => self
+                .shared
+                .board
+                .with_party(&guest, (memory, self.limit), |it| Ok(check(it)))
+                .unwrap_or(Ok(())),
+        }
+    }
+
+    /// This round's share of a list. The step is a prime that is longer than any list, so that every case
+    /// gets its turn.
+    fn some_of<C: Clone>(&self, all: &[C], count: usize) -> Vec<C> {
+        let turns = self.number * count..self.number * count + count.min(all.len());
+        turns.map(|turn| all[turn % all.len() * 100_003 % all.len()].clone()).collect()
+    }
+
     /// Only ops and types that the program uses are run, so that no new code is loaded.
     fn cases(&self, device: &Device) -> Vec<Case> {
         let shapes = device.shapes.in_use().into_iter().filter(|_| self.takes_cases);
@@ -127,15 +194,10 @@ impl Round {
             shapes.iter().map(|case| (case.op(), case.types)).filter(|it| seen.insert(it.clone()));
         let suite = ops.flat_map(|(op, types)| exact_cases(&op, types));
         let suite: Vec<_> = suite.filter(|case| case.cost() <= SUITE.1).collect();
-        // The step is a prime that is longer than either list, so that every case gets its turn.
-        let some_of = |all: &[Case], count: usize| -> Vec<Case> {
-            let turns = self.number * count..self.number * count + count.min(all.len());
-            turns.map(|turn| all[turn % all.len() * 100_003 % all.len()]).collect()
-        };
         let stable_id = &device.facts().stable_id;
         let failed =
             self.earlier.iter().filter(|it| it.device == *stable_id).filter_map(|it| it.case);
-        failed.chain(some_of(&shapes, SHAPES.0)).chain(some_of(&suite, SUITE.0)).collect()
+        failed.chain(self.some_of(&shapes, SHAPES.0)).chain(self.some_of(&suite, SUITE.0)).collect()
     }
 
     fn report_on(&self, error: &Error, was_case: bool, facts: &DeviceFacts) -> HealthReport {

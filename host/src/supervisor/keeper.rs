@@ -1,6 +1,7 @@
 //! A *keeper* is the thread that looks after one backend id. It carries out the
 //! [plan](super::plan), serves the program's requests, and shows the outcome on the board.
 
+mod providing;
 mod reconcile;
 mod replace;
 mod rollback;
@@ -98,8 +99,10 @@ impl Keeper {
     ) -> Result<(mpsc::Sender<Order>, JoinHandle<()>)> {
         let (orders, inbox) = mpsc::channel();
         let (alarm, findings, notices) = (orders.clone(), orders.clone(), orders.clone());
-        let bay = Bay::new(id, move || drop(alarm.send(Order::Wake)));
-        let monitor = Monitor::new(bay.clone(), move |it| drop(findings.send(Order::Checked(it))));
+        let bay = Bay::new(id, shared.ops.clone(), move || drop(alarm.send(Order::Wake)));
+        let monitor = Monitor::new(bay.clone(), shared.clone(), move |it| {
+            drop(findings.send(Order::Checked(it)))
+        });
         shared.board.add_row(id, &bay);
         let keeper = Self {
             id: id.to_owned(),
@@ -147,13 +150,16 @@ impl Keeper {
             if self.next_retry().is_some_and(|due| due <= Instant::now()) {
                 self.follow();
             }
-            if self.standing.is_unwanted && self.current.is_some() && !self.bay.is_in_use() {
+            if self.standing.is_unwanted && self.current.is_some() && !self.is_in_use() {
                 self.wind_up("nothing asks for it");
             }
             self.retirement.tend();
             self.tend_probation();
             let running = self.current.as_ref().filter(|_| self.bay.is_running());
             self.monitor.tend(running, &self.catalog.settings);
+            if let Some(running) = running {
+                self.update_rank(running);
+            }
         }
         self.shut_down();
     }
@@ -222,6 +228,7 @@ impl Keeper {
         let has_failed = !evidence.is_empty()
             || findings.reports.iter().any(|(_, report)| report.status >= Health::Unhealthy);
         let mut waiting = self.monitor.take_findings(running, findings);
+        self.update_rank(running);
         self.weigh(evidence, has_failed);
         answer(&mut waiting);
     }
@@ -302,7 +309,11 @@ impl Keeper {
     fn publish_with(&self, current: Option<&Generation>) {
         let Standing { wanted, error, is_unwanted, idle_state, quarantined } = &self.standing;
         let serving = current.filter(|_| self.bay.is_running());
-        let devices = if *is_unwanted { Vec::new() } else { self.bay.listed_devices() };
+        let is_offered = !*is_unwanted && !current.is_some_and(Generation::is_op_plugin);
+        let devices = if is_offered { self.bay.listed_devices() } else { Vec::new() };
+        if let Some(serving) = serving {
+            self.update_rank(serving);
+        }
         let own = current.map(|current| (current.candidate.clone(), current.state, None));
         let failed = (self.failures.iter())
             .map(|failure| (failure.candidate.clone(), State::Failed, Some(failure.error.clone())));
@@ -319,6 +330,7 @@ impl Keeper {
             row.status.warnings = warnings;
             row.status.quarantined = quarantined.len();
             row.devices = devices;
+            row.build = serving.and_then(Generation::as_reference);
             row.running_since = serving.map(|_| row.running_since.unwrap_or_else(Instant::now));
             row.fates = own.into_iter().chain(barred).chain(failed).collect();
             let status = &mut row.status;

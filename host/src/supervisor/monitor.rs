@@ -8,6 +8,7 @@ use hotbay_plugin_api::{Health, HealthReport};
 use super::evidence::Evidence;
 use super::generation::Generation;
 use super::health::{Findings, Record, Round};
+use super::shared::Shared;
 use crate::bay::Bay;
 use crate::config::Settings;
 use crate::observe::EventKind;
@@ -17,6 +18,7 @@ use crate::time_limit::Cancel;
 
 pub(super) struct Monitor {
     bay: Arc<Bay>,
+    shared: Arc<Shared>,
     /// One for each device of the bay, in the bay's order.
     records: Vec<Record>,
     /// A check runs on a thread of its own, so that the keeper never waits for one that hangs.
@@ -61,9 +63,14 @@ fn at_best(generation: &Generation, report: HealthReport) -> HealthReport {
 }
 
 impl Monitor {
-    pub(super) fn new(bay: Arc<Bay>, deliver: impl Fn(Findings) + Send + Sync + 'static) -> Self {
+    pub(super) fn new(
+        bay: Arc<Bay>,
+        shared: Arc<Shared>,
+        deliver: impl Fn(Findings) + Send + Sync + 'static,
+    ) -> Self {
         Self {
             bay,
+            shared,
             records: Vec::new(),
             check: None,
             deliver: Arc::new(deliver),
@@ -231,6 +238,8 @@ impl Monitor {
             earlier: self.evidence.clone(),
             answered,
             limit,
+            shared: self.shared.clone(),
+            ops: running.candidate.plugin.ops.clone(),
         };
         let spawned = spawn("hotbay-health", move || deliver(round.check(&bay, serving)));
         self.check = spawned.is_ok().then_some(check);

@@ -4,6 +4,7 @@ use std::sync::{Arc, Once, mpsc};
 
 use super::board::Board;
 use crate::backend::Staging;
+use crate::bay::Registry;
 use crate::catalog::{Catalog, Plugin};
 use crate::compute::Context;
 use crate::observe::{Bus, Swap};
@@ -16,6 +17,7 @@ use crate::time_limit::Cancel;
 pub(crate) struct Shared {
     pub(crate) bus: Arc<Bus>,
     pub(crate) board: Board,
+    pub(crate) ops: Arc<Registry>,
     pub(super) staging: Staging,
     pub(super) quarantine: QuarantineView,
     pub(super) options: Options,

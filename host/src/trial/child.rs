@@ -60,8 +60,8 @@ pub(crate) fn own_probe_command() -> Option<ProbeCommand> {
     IS_HOOKED.load(Relaxed).then(ProbeCommand::default)
 }
 
-struct Child {
-    request: Request,
+pub(super) struct Child {
+    pub(super) request: Request,
     reports: File,
 }
 
@@ -72,19 +72,19 @@ impl Child {
         let _ = (&self.reports).write_all(format!("\n{line}\n").as_bytes());
     }
 
-    fn reach(&self, stage: Stage) {
+    pub(super) fn reach(&self, stage: Stage) {
         self.report(&Report::Reached(stage));
     }
 
     fn open(&self, build: &Build) -> Result<Image> {
         match &build.file {
-            Some(file) => Image::open(&self.request.id, file.as_ref(), &build.siblings),
-            None => Image::built_in(&self.request.id, entry_point::<Cpu>()),
+            Some(file) => Image::open(&build.id, file.as_ref(), &build.siblings),
+            None => Image::built_in(&build.id, entry_point::<Cpu>()),
         }
     }
 
     /// Starts another instance, and never unloads it: it shares its mapping with others.
-    fn start_for_good(&self, build: &Build) -> Result<ManuallyDrop<Arc<Instance>>> {
+    pub(super) fn start_for_good(&self, build: &Build) -> Result<ManuallyDrop<Arc<Instance>>> {
         let instance = ManuallyDrop::new(Arc::new(Instance::create(self.open(build)?)?));
         start(&instance, build).map(|()| instance)
     }
@@ -102,7 +102,13 @@ impl Child {
         let instance = Arc::new(Instance::create(self.open(candidate)?)?);
         self.reach(Stage::Starting);
         start(&instance, candidate)?;
-        let findings = self.try_devices(&instance)?;
+        candidate.ops.check_table(instance.has_named_ops())?;
+        let mut findings = match candidate.ops.is_op_plugin() {
+            true => self.try_op_plugin(&instance)?,
+            false => self.try_devices(&instance)?,
+        };
+        findings.libraries =
+            loaded_modules().into_iter().skip(1).map(|it| it.path.into()).collect();
         let hands_over = self.request.overlaps && instance.has_handover();
         self.reach(Stage::Unloading);
         drop(instance);
@@ -137,7 +143,10 @@ impl Child {
             let mut passed =
                 devices.iter().filter(|it| findings.passed.contains(&it.facts.stable_id));
             let is_new_model = passed.all(|other| other.facts.name != facts.name);
-            match self.run_cases(examinee, is_new_model, &mut findings) {
+            let ran = self.run_cases(examinee, is_new_model, &mut findings);
+            match ran.and_then(|()| {
+                if is_new_model { self.try_own_ops(examinee, &mut findings) } else { Ok(()) }
+            }) {
                 Ok(()) => findings.passed.push(facts.stable_id.clone()),
                 Err(error)
                     if matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::OutOfMemory) =>
@@ -147,8 +156,6 @@ impl Child {
                 Err(error) => return Err(error),
             }
         }
-        findings.libraries =
-            loaded_modules().into_iter().skip(1).map(|it| it.path.into()).collect();
         Ok(findings)
     }
 

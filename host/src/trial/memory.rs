@@ -5,7 +5,8 @@
 //! included, and holds only while those files are the same.
 //!
 //! A failure is not remembered, but the shapes that were in use then are. A restart knows no shapes
-//! yet, and must not let in a build that has failed on one.
+//! yet, and must not let in a build that has failed on one. It may have no provider to compare a named op
+//! with either, so a disagreement is remembered too.
 
 use std::ffi::OsString;
 use std::path::Path;
@@ -15,9 +16,10 @@ use hotbay_cases::Case;
 use hotbay_plugin_api::Cache;
 use serde::{Deserialize, Serialize};
 
-use super::protocol::{Findings, PROTOCOL};
+use super::protocol::{Findings, OpShape, PROTOCOL};
 use crate::catalog::Candidate;
 use crate::config::Settings;
+use crate::error::SentError;
 
 /// The variable that lists the folders in which the loader looks first.
 const SEARCH_PATH: &str = if cfg!(windows) { "PATH" } else { "LD_LIBRARY_PATH" };
@@ -37,7 +39,15 @@ type Stamp = Option<(u64, SystemTime)>;
 #[derive(Serialize, Deserialize)]
 enum Entry {
     Passed { findings: Findings, files: Vec<(OsString, Stamp)> },
-    Failed { shapes: Vec<Case> },
+    Failed(Suspects),
+}
+
+/// What is held against a build that has failed on a shape in use.
+#[derive(Default, Serialize, Deserialize)]
+pub(super) struct Suspects {
+    pub(super) cases: Vec<Case>,
+    pub(super) op_shapes: Vec<OpShape>,
+    pub(super) disagreement: Option<SentError>,
 }
 
 fn stamp(path: &Path) -> Stamp {
@@ -75,7 +85,7 @@ impl Memory {
         let cache =
             cache.inspect_err(|error| tracing::debug!("trials are not cached: {error}")).ok();
         let plugin = &candidate.plugin;
-        let trial = (env!("CARGO_PKG_VERSION"), PROTOCOL, budget);
+        let trial = (env!("CARGO_PKG_VERSION"), PROTOCOL, budget, candidate.rollout.compares);
         // A bundle's hash covers its libraries.
         let siblings = if plugin.is_bundle() { &[] } else { plugin.siblings() };
         let build = (plugin.sha256(), siblings, &candidate.config);
@@ -85,15 +95,15 @@ impl Memory {
     }
 
     /// Returns the findings of a pass that still holds, and the shapes that a failure left suspect.
-    pub(super) fn recall(&self) -> (Option<Findings>, Vec<Case>) {
+    pub(super) fn recall(&self) -> (Option<Findings>, Suspects) {
         let bytes = self.cache.as_ref().and_then(|cache| cache.get(&[self.key.as_bytes()]));
         match bytes.and_then(|bytes| serde_json::from_slice(&bytes).ok()) {
             Some(Entry::Passed { findings, files }) => {
                 let holds = files.iter().all(|(path, then)| stamp(path.as_ref()) == *then);
-                (holds.then_some(findings), Vec::new())
+                (holds.then_some(findings), Suspects::default())
             }
-            Some(Entry::Failed { shapes }) => (None, shapes),
-            None => (None, Vec::new()),
+            Some(Entry::Failed(suspects)) => (None, suspects),
+            None => Default::default(),
         }
     }
 
@@ -108,14 +118,19 @@ impl Memory {
             .flat_map(|dir| libraries().filter_map(move |it| Some(dir.join(it.file_name()?))));
         let files = libraries().map(Path::to_owned).chain(rivals).chain([LOADERS_INDEX.into()]);
         let entry = Entry::Passed {
-            findings: Findings { libraries: Vec::new(), ..findings.clone() },
+            findings: Findings {
+                libraries: Vec::new(),
+                uncompared: None,
+                op_slowdown: None,
+                ..findings.clone()
+            },
             files: files.map(|path| (path.clone().into(), stamp(&path))).collect(),
         };
         self.store(&entry);
     }
 
-    pub(super) fn keep_suspects(&self, shapes: Vec<Case>) {
-        self.store(&Entry::Failed { shapes });
+    pub(super) fn keep_suspects(&self, suspects: Suspects) {
+        self.store(&Entry::Failed(suspects));
     }
 
     fn store(&self, entry: &Entry) {

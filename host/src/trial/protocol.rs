@@ -6,16 +6,18 @@ use std::fmt;
 use std::time::Duration;
 
 use hotbay_cases::Case;
+use hotbay_plugin_api::OpMemory;
 use serde::{Deserialize, Serialize};
 
 use crate::backend::Staged;
 use crate::catalog::{Candidate, Sibling};
 use crate::compute::Omitted;
+use crate::definition::{Offering, OpCase};
 use crate::error::SentError;
 
 /// Raised whenever a request, a report or the set of cases changes: the child may be of another
 /// release, and so may a remembered trial.
-pub(super) const PROTOCOL: &str = "4";
+pub(super) const PROTOCOL: &str = "5";
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Request {
@@ -34,11 +36,31 @@ pub(super) struct Request {
     pub(super) suspects: Vec<Case>,
     /// The slowdown that would matter. A shape that is well within it is timed only briefly.
     pub(super) slowdown: f64,
+    pub(super) named: NamedTerms,
+}
+
+/// A call of a named op that the program makes, with its sort of memory and its estimated number.
+pub(crate) type OpShape = (Option<OpMemory>, OpCase, u64);
+
+/// What a candidate's named ops are tried on, and against.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(crate) struct NamedTerms {
+    pub(crate) shapes: Vec<OpShape>,
+    /// The ids of the providers that it must agree with, best first.
+    pub(crate) compared_with: Vec<String>,
+    /// Those of them that the child can start.
+    pub(crate) references: Vec<Build>,
+    /// Whether to time it against the first of those.
+    pub(crate) is_timed: bool,
+    /// The backend that has the devices for an op plugin, unless that works on the host's memory.
+    pub(crate) ground: Option<Build>,
 }
 
 /// All that it takes to start a build.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Build {
+    pub(super) id: String,
+    pub(super) ops: Offering,
     /// Its private copy; none for the built-in CPU backend.
     pub(super) file: Option<OsString>,
     pub(super) siblings: Vec<Sibling>,
@@ -48,6 +70,8 @@ pub(crate) struct Build {
 impl Build {
     pub(crate) fn of(candidate: &Candidate, copy: Option<&Staged>) -> Self {
         Self {
+            id: candidate.plugin.manifest.id.clone(),
+            ops: candidate.plugin.ops.clone(),
             file: copy.map(|copy| copy.path().into()),
             siblings: copy.map(|copy| copy.siblings().to_vec()).unwrap_or_default(),
             config: candidate.config.clone(),
@@ -85,6 +109,10 @@ pub(super) enum Stage {
     KnownAnswers,
     /// This names the case, or the group of cases.
     Case(String),
+    /// This names a call of a named op.
+    NamedCase(String),
+    /// The code that runs is another plugin's: a provider that serves, or the backend under an op plugin.
+    Reference,
     Unloading,
     Swapping,
     TimingServing,
@@ -98,7 +126,8 @@ impl fmt::Display for Stage {
             Self::Loading => f.write_str("loading"),
             Self::Starting => f.write_str("starting"),
             Self::KnownAnswers => f.write_str("computing"),
-            Self::Case(case) => write!(f, "computing {case}"),
+            Self::Reference => f.write_str("running another plugin"),
+            Self::Case(case) | Self::NamedCase(case) => write!(f, "computing {case}"),
             Self::Unloading => f.write_str("unloading"),
             Self::Swapping => f.write_str("swapping"),
             Self::TimingServing | Self::TimingCandidate => f.write_str("being timed"),
@@ -123,6 +152,10 @@ pub(super) struct Findings {
     /// The other devices, none of which gave a wrong answer.
     pub(super) errors: Vec<(String, SentError)>,
     pub(super) omitted: Omitted,
+    /// Why its named ops could not be compared with a provider that serves.
+    pub(super) uncompared: Option<SentError>,
+    /// How many times as long they take as that provider's.
+    pub(super) op_slowdown: Option<f64>,
     /// Every library that was loaded.
     pub(super) libraries: Vec<OsString>,
 }

@@ -33,6 +33,11 @@ pub(super) struct Times {
 }
 
 impl Times {
+    pub(super) fn add(&mut self, [serving, candidate]: [f64; 2], calls: f64) {
+        self.serving += calls * serving;
+        self.candidate += calls * candidate;
+    }
+
     pub(super) fn slowdown(&self) -> Option<f64> {
         (self.serving > 0.0).then(|| self.candidate / self.serving)
     }
@@ -62,41 +67,19 @@ pub(super) fn add_times(
         for (case, calls) in
             shapes.into_iter().take(MOST_SHAPES).take_while(|_| start.elapsed() < budget)
         {
-            let (problem, mut runners, mut once) =
-                (Problem::new(&case), Vec::new(), Duration::ZERO);
+            let (problem, mut runners) = (Problem::new(&case), Vec::new());
             for (context, turn) in contexts.into_iter().zip(turns.clone()) {
                 reach(turn);
                 let mut runner = Runner::new(context)?;
-                // The first call may load code, and touches fresh memory.
-                runner.place(&problem).and_then(|()| runner.run(&case, &problem, 1))?;
-                once = once.max(time(&mut runner, &case, &problem, 1)?);
+                runner.place(&problem)?;
                 runners.push(runner);
             }
-            let repeats = (ROUND.div_duration_f64(once) as usize).clamp(1, MOST_CALLS);
-            let mut rounds = [Vec::new(), Vec::new()];
-            let (serving, candidate) = loop {
-                for ((runner, times), turn) in
-                    runners.iter_mut().zip(&mut rounds).zip(turns.clone())
-                {
-                    reach(turn);
-                    times.push(time(runner, &case, &problem, repeats)?);
-                    times.sort();
-                }
-                let [serving, candidate] = &rounds;
-                let (count, best) = (serving.len(), candidate[0]);
-                let median = serving[count / 2];
-                if count == MOST_ROUNDS
-                    || count >= FEWEST_ROUNDS && best <= median.mul_f64(slowdown.min(LEVEL))
-                {
-                    break (median, best);
-                }
-                // With few rounds to go by, the serving build is taken at its worst.
-                if count >= FEWEST_ROUNDS && start.elapsed() >= budget {
-                    break (serving[count - 1], best);
-                }
+            let time = |side: usize, repeats| {
+                reach(turns[side].clone());
+                let start = Instant::now();
+                runners[side].run(&case, &problem, repeats).map(|()| start.elapsed())
             };
-            total.serving += calls * serving.as_secs_f64() / repeats as f64;
-            total.candidate += calls * candidate.as_secs_f64() / repeats as f64;
+            total.add(race(time, start + budget, slowdown)?, calls);
             // Both builds now free their buffers, and only what is surely the candidate's is blamed.
             reach(Stage::TimingServing);
         }
@@ -105,7 +88,38 @@ pub(super) fn add_times(
     old.with_context(|old| new.with_context(|new| time_all([old, new])))
 }
 
-fn time(runner: &mut Runner, case: &Case, problem: &Problem, repeats: usize) -> Result<Duration> {
-    let start = Instant::now();
-    runner.run(case, problem, repeats).map(|()| start.elapsed())
+/// The seconds that one call takes on the serving build and on the candidate, which `time` knows as 0
+/// and 1. A `slowdown` is one that would matter.
+pub(super) fn race(
+    mut time: impl FnMut(usize, usize) -> Result<Duration>,
+    deadline: Instant,
+    slowdown: f64,
+) -> Result<[f64; 2]> {
+    let mut once = Duration::ZERO;
+    for side in 0..2 {
+        // The first call may load code, and touches fresh memory.
+        time(side, 1)?;
+        once = once.max(time(side, 1)?);
+    }
+    let repeats = (ROUND.div_duration_f64(once) as usize).clamp(1, MOST_CALLS);
+    let mut rounds = [Vec::new(), Vec::new()];
+    let times = loop {
+        for (side, times) in rounds.iter_mut().enumerate() {
+            times.push(time(side, repeats)?);
+            times.sort();
+        }
+        let [serving, candidate] = &rounds;
+        let (count, best) = (serving.len(), candidate[0]);
+        let median = serving[count / 2];
+        if count == MOST_ROUNDS
+            || count >= FEWEST_ROUNDS && best <= median.mul_f64(slowdown.min(LEVEL))
+        {
+            break [median, best];
+        }
+        // With few rounds to go by, the serving build is taken at its worst.
+        if count >= FEWEST_ROUNDS && Instant::now() >= deadline {
+            break [serving[count - 1], best];
+        }
+    };
+    Ok(times.map(|time| time.as_secs_f64() / repeats as f64))
 }

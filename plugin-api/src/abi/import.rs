@@ -22,8 +22,8 @@ pub const IMPORT_EXISTING: u64 = 1;
 #[repr(C)]
 #[derive(Clone, Copy, Debug, StableAbi)]
 pub struct ForeignRange {
-    /// Its first byte, aligned for every type. Pinned memory starts a page, and shares no page
-    /// with another buffer.
+    /// Its first byte, aligned for the type of its elements. Pinned memory starts a page, and shares
+    /// no page with another buffer.
     pub address: u64,
     /// Its length in bytes, never 0.
     pub size: u64,

@@ -29,7 +29,7 @@ impl abi::Bytes {
 ///
 /// `first` must be null, or valid for reading `count` values that stay unchanged for `'a`.
 #[inline]
-pub(super) unsafe fn slice<'a, T>(first: *const T, count: u64) -> &'a [T] {
+pub(crate) unsafe fn slice<'a, T>(first: *const T, count: u64) -> &'a [T] {
     if first.is_null() {
         return &[];
     }

@@ -40,6 +40,27 @@ pub struct Manifest {
     /// without one. It has no bearing on the plugin as a single file.
     #[serde(default)]
     pub sealed_bundle: bool,
+    /// The definitions of the named ops that it provides. `schemas/op.json` describes one.
+    #[serde(default)]
+    pub named_ops: Vec<Value>,
+    /// Makes it an op plugin, which has no devices and works on other backends' memory of this sort.
+    #[serde(default)]
+    pub op_memory: Option<OpMemory>,
+    /// Among the providers of one named op, the highest priority is tried first.
+    #[serde(default)]
+    pub op_priority: i32,
+}
+
+/// The memory that an op plugin works on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schemars", derive(schemars::JsonSchema))]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum OpMemory {
+    /// The process's own, which the devices of the kind `cpu` have.
+    Host,
+    /// That of the devices of the kind `cuda`.
+    Cuda,
 }
 
 fn no_settings() -> Value {

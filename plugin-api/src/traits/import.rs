@@ -25,8 +25,8 @@ pub struct Foreign<'a> {
 }
 
 impl Foreign<'_> {
-    /// Its first byte, aligned for every element type. Pinned memory starts a page, and shares no
-    /// page with another buffer.
+    /// Its first byte, aligned for the type of its elements. Pinned memory starts a page, and shares
+    /// no page with another buffer.
     pub fn address(&self) -> u64 {
         self.raw.address
     }

@@ -15,11 +15,12 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use hotbay_plugin_api::driver::lock;
-use hotbay_plugin_api::{Backend, Cancel, Error, Finding, Interfaces, Result};
+use hotbay_plugin_api::{Backend, Cancel, Error, Finding, Interfaces, Result, Threads};
 
 use device::Machine;
 use kernel::Compiler;
 use memory::Pool;
+pub use workers::SpareThreads;
 use workers::{Crew, Workers};
 
 /// The backend: one device, `cpu:0`.
@@ -56,7 +57,7 @@ impl Config {
 impl Backend for Cpu {
     const MANIFEST: &'static str = include_str!("../manifest.json");
     const INTERFACES: Interfaces<Self> =
-        Interfaces::new().ops().kernels().handover().native().import();
+        Interfaces::new().ops().kernels().handover().native().import().threads();
     type Config = Config;
 
     fn validate(config: &Config) -> Vec<Finding> {
@@ -125,6 +126,13 @@ impl Backend for Cpu {
         ]
         .map(|(name, value)| (name.to_owned(), value as f64))
         .into()
+    }
+}
+
+// SAFETY: `split` runs each piece once, and returns when all have ended.
+unsafe impl Threads for Cpu {
+    fn share(&self, count: usize, work: &(dyn Fn(usize) + Sync)) {
+        self.workers.lend(count, work);
     }
 }
 

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
@@ -112,6 +112,11 @@ impl Workers {
         self.share(len.div_ceil(piece), &|index| work(index * piece..len.min((index + 1) * piece)))
     }
 
+    /// [`split`](Self::split), into pieces of one index, for `work` that does not panic.
+    pub(crate) fn lend(&self, count: usize, work: &(dyn Fn(usize) + Sync)) {
+        let _ = self.split(count, 1, |indices| indices.for_each(work));
+    }
+
     fn share(&self, pieces: usize, work: &(dyn Fn(usize) + Sync)) -> Result<()> {
         let shared = Arc::new(Shared {
             // SAFETY: only the lifetime changes. `work` is called just for a claimed piece, and
@@ -208,6 +213,22 @@ impl Drop for Crew {
         for thread in self.threads.drain(..) {
             // Tasks catch their own panics.
             let _ = thread.join();
+        }
+    }
+}
+
+/// Threads for the named ops that no backend lends any to. They start at their first use.
+#[derive(Default)]
+pub struct SpareThreads(OnceLock<Option<Crew>>);
+
+impl SpareThreads {
+    /// As [`Threads::share`](hotbay_plugin_api::Threads::share). With no thread to be had, the
+    /// caller does all the work.
+    pub fn share(&self, count: usize, work: &(dyn Fn(usize) + Sync)) {
+        let start = || Crew::start(&Arc::new(Workers::new(crate::device::usable_threads()))).ok();
+        match self.0.get_or_init(start) {
+            Some(crew) => crew.workers.lend(count, work),
+            None => (0..count).for_each(work),
         }
     }
 }

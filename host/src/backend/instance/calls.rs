@@ -8,7 +8,7 @@ use hotbay_plugin_api::{HealthReport, KernelSource, MemoryKind};
 use super::{Home, Instance, forward, if_isolated};
 use crate::backend::command::{Command, Op, OpKind, Types, smallest};
 use crate::backend::handles::{
-    BufferHandle, DeviceHandle, EventHandle, Handle, KernelHandle, Place, StreamHandle,
+    BufferHandle, DeviceHandle, EventHandle, KernelHandle, Place, StreamHandle,
 };
 #[cfg(unix)]
 use crate::backend::isolation::Loan;
@@ -44,7 +44,6 @@ impl Instance {
         fn metrics() -> Result<BTreeMap<String, f64>>;
         fn devices() -> Result<Vec<ListedDevice>>;
         fn supports_op(device: DeviceHandle, op: Op<Place>) -> bool;
-        fn destroy(handle: Handle) -> Result<()>;
 
         fn free_memory(device: DeviceHandle) -> Result<u64>;
         fn trim_pool(device: DeviceHandle) -> Result<()>;

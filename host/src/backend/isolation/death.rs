@@ -40,7 +40,8 @@ pub(super) enum Manner {
 const REDO: &str = "do the unfinished work again, as a new worker takes over";
 
 impl Death {
-    /// A death `is_provoked` if a kernel of the program's was being compiled or run.
+    /// A death `is_provoked` if a kernel of the program's was being compiled or run, or an op was
+    /// using its indices.
     pub(super) fn new(id: &str, cause: Option<&Cause>, exit: Exit, is_provoked: bool) -> Self {
         let Exit { how, was_killed, last_words } = exit;
         let (manner, how) = match cause {
@@ -69,7 +70,9 @@ impl Death {
             _ if is_hang => {
                 ". If it was only slow, allow more time (`work_timeout_seconds`, `timeout_seconds`)"
             }
-            _ if is_provoked => ". A kernel of the program's was in progress: check its indices",
+            _ if is_provoked => {
+                ". A kernel or an unchecked op of the program's was in progress: check its indices"
+            }
             _ => ", and report this to the backend's author",
         };
         let message = format!("the worker of \"{id}\" {how}{last_words}");

@@ -103,7 +103,7 @@ impl Reader {
 
 fn honest_answer(request: &Request, way: Option<Way>) -> Value {
     match request {
-        Request::Load(_) => json!(Offers { has_import: true, has_shared_memory: false }),
+        Request::Load(_) => json!(Offers { has_import: true, ..Offers::default() }),
         Request::Initialize(_) => json!([]),
         Request::Devices => {
             let facts = DeviceFacts::new(0, "only", "only", DeviceKind::Cpu);

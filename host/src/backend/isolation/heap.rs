@@ -22,7 +22,7 @@ const SMALLEST_BLOCK: usize = 64 << 20;
 /// A device's block takes all of its memory at once, so none is made larger than this in advance.
 const LARGEST_GROWTH_ON_DEVICE: usize = 1 << 30;
 
-pub(super) struct Block {
+pub(crate) struct Block {
     /// No other block in the process has this number.
     pub(super) number: u64,
     pub(super) file: OwnedFd,
@@ -33,6 +33,8 @@ pub(super) struct Block {
 
 enum Home {
     Host(Mapping),
+    /// A file of the program's, which is only read. No range is taken from it or given back to it.
+    File(Mapping),
     /// The device with this stable id. The host never maps such a block.
     Device(String),
 }
@@ -46,6 +48,21 @@ impl Block {
 
     pub(super) fn on_device(stable_id: &str, file: OwnedFd, size: usize) -> Self {
         Self::new(file, size, Home::Device(stable_id.to_owned()))
+    }
+
+    pub(super) fn of_file(file: OwnedFd, size: usize) -> io::Result<Self> {
+        let mapping = Mapping::read_only(&file, size)?;
+        Ok(Self { free: Mutex::default(), ..Self::new(file, size, Home::File(mapping)) })
+    }
+
+    pub(super) fn is_file(&self) -> bool {
+        matches!(self.home, Home::File(_))
+    }
+
+    /// These bytes of a block that [`is_file`](Self::is_file).
+    pub(super) fn part_of_file(self: &Arc<Self>, bytes: Range<usize>) -> BlockRange {
+        assert!(self.is_file() && bytes.end <= self.size, "the bytes are not in the file");
+        BlockRange { block: self.clone(), bytes }
     }
 
     fn new(file: OwnedFd, size: usize, home: Home) -> Self {
@@ -111,6 +128,10 @@ impl BlockRange {
         self.bytes.start
     }
 
+    pub(super) fn len(&self) -> usize {
+        self.bytes.len()
+    }
+
     /// The offsets of the huge pages that would lie wholly inside it.
     pub(super) fn huge_pages(&self) -> impl Iterator<Item = usize> + use<> {
         let Range { start, end } = self.bytes;
@@ -123,7 +144,7 @@ impl BlockRange {
 
     /// The address of `len` of its bytes from `offset` on, if it is in the host's memory.
     pub(super) fn at(&self, offset: usize, len: usize) -> Option<*mut u8> {
-        let Home::Host(mapping) = &self.block.home else { return None };
+        let (Home::Host(mapping) | Home::File(mapping)) = &self.block.home else { return None };
         assert!(offset + len <= self.bytes.len(), "a transfer leaves its buffer");
         Some(mapping.at(self.bytes.start + offset, len))
     }
@@ -151,6 +172,9 @@ impl BlockRange {
 impl Drop for BlockRange {
     fn drop(&mut self) {
         let (block, Range { start, end }) = (&self.block, self.bytes.clone());
+        if block.is_file() {
+            return;
+        }
         if block.device().is_some() {
             block.free.lock().give(start..end);
             return;
@@ -210,10 +234,10 @@ impl Heap {
         Ok(range)
     }
 
-    /// Uses a block from now on, if it does not already.
+    /// Uses a block from now on, if it does not already. A file has no room for buffers.
     pub(super) fn add(&self, block: &Arc<Block>) {
         let mut all = self.0.lock();
-        if all.iter().all(|known| known.as_ptr() != Arc::as_ptr(block)) {
+        if !block.is_file() && all.iter().all(|known| known.as_ptr() != Arc::as_ptr(block)) {
             all.push(Arc::downgrade(block));
         }
     }

@@ -1,4 +1,4 @@
-//! The *ledger* has one generation's buffers and kernels: all that a new worker must be given.
+//! The *ledger* has one generation's buffers, kernels and plans: all that a new worker must be given.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -9,6 +9,7 @@ use slab::Slab;
 
 use super::heap::BlockRange;
 use super::wire::message::{BufferShape, Way};
+use crate::backend::frame::PlanTerms;
 use crate::backend::handles::DeviceHandle;
 use crate::error::{Code, Error};
 
@@ -67,6 +68,8 @@ pub(super) struct Ledger {
     buffers: Slab<Option<Record>>,
     pub(super) kernels: HashMap<u64, (DeviceHandle, Arc<KernelSource>)>,
     pub(super) last_kernel: u64,
+    pub(super) plans: HashMap<u64, Arc<PlanTerms>>,
+    pub(super) last_plan: u64,
 
     /// Freed buffers that the worker still has, so that a steady loop makes no round trip.
     spares: BTreeMap<SpareKey, u64>,

@@ -3,8 +3,8 @@
 //! A life counts as dead only once its process has been seen to end. So whoever learns of a death
 //! knows that the worker writes to no buffer any more.
 
-use std::collections::HashMap;
 use std::collections::hash_map::Entry;
+use std::collections::{HashMap, HashSet};
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
@@ -55,8 +55,8 @@ pub(super) struct Life {
     death: OnceLock<Death>,
     /// It goes with `waiting`'s lock.
     died: Condvar,
-    /// The number of the program's kernels that it is compiling.
-    compiling: AtomicUsize,
+    /// The number of calls in progress that the program's own source or indices could crash.
+    risky_calls: AtomicUsize,
     forgotten: Mutex<Vec<Point>>,
 
     // What it has been given.
@@ -65,6 +65,7 @@ pub(super) struct Life {
     pub(super) devices: Mutex<HashMap<DeviceHandle, DeviceHandle>>,
     /// By their numbers.
     pub(super) blocks: Mutex<HashMap<u64, Weak<Block>>>,
+    pub(super) plans: Mutex<HashSet<u64>>,
     /// It has all the buffers and kernels that earlier lives had.
     pub(super) is_furnished: AtomicBool,
 }
@@ -113,11 +114,12 @@ impl Life {
             cause: OnceLock::new(),
             death: OnceLock::new(),
             died: Condvar::new(),
-            compiling: AtomicUsize::new(0),
+            risky_calls: AtomicUsize::new(0),
             forgotten: Mutex::default(),
             tracks: Mutex::default(),
             devices: Mutex::default(),
             blocks: Mutex::default(),
+            plans: Mutex::default(),
             is_furnished: AtomicBool::new(false),
         });
         let (own, id) = (life.clone(), id.to_owned());
@@ -126,7 +128,7 @@ impl Life {
             let exit = process.end();
             drop((socket, process));
             let tracks = std::mem::take(&mut *own.tracks.lock());
-            let is_provoked = own.compiling.load(SeqCst) > 0
+            let is_provoked = own.risky_calls.load(SeqCst) > 0
                 || tracks.values().any(|track| track.has_launch_in_flight());
             own.socket.lock().take();
             own.death.get_or_init(|| Death::new(&id, own.cause.get(), exit, is_provoked));
@@ -270,12 +272,12 @@ impl Life {
         self.tracks.lock().values().map(|track| track.done()).sum()
     }
 
-    /// Makes a call in which the program's source could crash the compiler.
-    pub(super) fn compile(&self, request: Request, how: Call) -> Result<()> {
-        self.compiling.fetch_add(1, SeqCst);
-        let compiled = self.call(request, how);
-        self.compiling.fetch_sub(1, SeqCst);
-        compiled
+    /// Makes a call that the program's own source or indices could crash.
+    pub(super) fn call_for_program(&self, request: Request, how: Call) -> Result<()> {
+        self.risky_calls.fetch_add(1, SeqCst);
+        let outcome = self.call(request, how);
+        self.risky_calls.fetch_sub(1, SeqCst);
+        outcome
     }
 
     /// The worker's handle for one of the host's.
@@ -288,11 +290,21 @@ impl Life {
 
     /// Has the worker map `block`, which is on `device` unless it is the host's memory.
     pub(super) fn map(&self, block: &Arc<Block>, device: DeviceHandle, how: Call) -> Result<()> {
+        if block.is_file() {
+            return self.map_read_only(block, how);
+        }
+        let (size, device) = (block.size, block.device().map(|_| device));
+        self.map_by(block, Request::Map { block: block.number, size, device }, how)
+    }
+
+    pub(super) fn map_read_only(&self, block: &Arc<Block>, how: Call) -> Result<()> {
+        self.map_by(block, Request::MapReadOnly { block: block.number, size: block.size }, how)
+    }
+
+    fn map_by(&self, block: &Arc<Block>, request: Request, how: Call) -> Result<()> {
         let mut blocks = self.blocks.lock();
         if let Entry::Vacant(place) = blocks.entry(block.number) {
-            let (size, device) = (block.size, block.device().map(|_| device));
-            let how = Call { descriptor: Some(block.file.as_fd()), ..how };
-            self.call::<()>(Request::Map { block: block.number, size, device }, how)?;
+            self.call::<()>(request, Call { descriptor: Some(block.file.as_fd()), ..how })?;
             place.insert(Arc::downgrade(block));
         }
         Ok(())

@@ -38,7 +38,7 @@ pub(super) fn memory_file(name: &str, len: usize) -> io::Result<OwnedFd> {
     Ok(file)
 }
 
-/// All of a [`memory_file`], mapped for reading and writing.
+/// All of a file, mapped.
 pub(super) struct Mapping {
     start: NonNull<u8>,
     len: usize,
@@ -50,7 +50,7 @@ unsafe impl Send for Mapping {}
 unsafe impl Sync for Mapping {}
 
 impl Mapping {
-    /// `len` is the file's length. A large mapping starts at a multiple of [`HUGE_PAGE`], as huge
+    /// A [`memory_file`] of this length, for reading and writing. A large mapping starts at a multiple of [`HUGE_PAGE`], as huge
     /// pages require.
     pub(super) fn of(file: impl AsFd, len: usize) -> io::Result<Self> {
         let (len, access) = (len.next_multiple_of(page_size()), ProtFlags::READ | ProtFlags::WRITE);
@@ -72,6 +72,13 @@ impl Mapping {
                 start
             }
         };
+        Ok(Self { start: NonNull::new(start.cast()).expect("nothing is mapped at 0"), len })
+    }
+
+    /// The first `len` bytes of any file, which can be read and not written.
+    pub(super) fn read_only(file: impl AsFd, len: usize) -> io::Result<Self> {
+        // SAFETY: the kernel chooses the place.
+        let start = unsafe { mmap(null_mut(), len, ProtFlags::READ, MapFlags::SHARED, file, 0) }?;
         Ok(Self { start: NonNull::new(start.cast()).expect("nothing is mapped at 0"), len })
     }
 

@@ -7,6 +7,7 @@ mod release;
 mod memory;
 
 mod furnish;
+mod plans;
 mod transfers;
 
 mod handover;
@@ -23,7 +24,7 @@ use std::time::Instant;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::death::Manner;
-use super::heap::Heap;
+use super::heap::{BlockRange, Heap};
 use super::huge_pages::HugePages;
 use super::launch::Launcher;
 use super::ledger::Ledger;
@@ -51,6 +52,8 @@ pub(crate) struct Proxy {
     known_shapes: Box<[AtomicU64]>,
     /// Whether the ledger has any lost bytes. It spares a command the lock.
     has_lost: AtomicBool,
+    /// Ranges through which named ops get copies of operands, while no call is using them.
+    copy_rooms: Mutex<Vec<BlockRange>>,
 }
 
 struct State {

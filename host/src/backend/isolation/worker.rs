@@ -12,6 +12,8 @@ mod quiet;
 mod memory;
 mod streams;
 
+mod plans;
+
 mod attendant;
 mod calls;
 mod placing;
@@ -39,6 +41,7 @@ use crate::error::{Error, Result};
 use crate::time_limit::Cancel;
 use link::Answer;
 use memory::Memory;
+use plans::Plans;
 use quiet::Quiet;
 use streams::Streams;
 
@@ -52,6 +55,7 @@ struct Worker {
     memory: Memory,
     streams: Streams,
     kernels: RwLock<HashMap<u64, KernelHandle>>,
+    plans: Plans,
     quiet: Quiet,
     /// Held by the thread that reads the socket.
     reading: Mutex<()>,
@@ -84,6 +88,7 @@ fn serve(protocol: &OsStr) -> io::Result<std::convert::Infallible> {
             let offers = Offers {
                 has_import: local.has_import(),
                 has_shared_memory: local.has_shared_memory(),
+                has_named_ops: local.has_named_ops(),
             };
             link::reply(call, Ok(Answer::of(offers)));
             Box::leak(Box::new(worker)).serve_messages();
@@ -108,6 +113,7 @@ impl Worker {
             memory: Memory::default(),
             streams: Streams::default(),
             kernels: RwLock::default(),
+            plans: Plans::default(),
             quiet: Quiet::default(),
             reading: Mutex::default(),
             calls: Mutex::default(),

@@ -58,6 +58,16 @@ impl Local {
             .map(BufferHandle)
     }
 
+    /// `range` must stay mapped until the buffer has been freed.
+    pub(crate) fn import(
+        &self,
+        device: DeviceHandle,
+        range: &abi::ForeignRange,
+    ) -> Result<BufferHandle> {
+        let import = offered(&self.tables.import, "way to import memory")?.import;
+        non_zero(fetch!(self, import, device.0, range)).map(BufferHandle)
+    }
+
     pub(crate) fn host_address(&self, buffer: BufferHandle) -> Result<u64> {
         match non_zero(fetch!(self, self.tables.device.host_address, buffer.0))? {
             aligned if aligned.is_multiple_of(8) => Ok(aligned),
@@ -127,19 +137,23 @@ impl Local {
         self.tables.native.is_some()
     }
 
+    #[inline]
     fn native(&self) -> Result<&abi::NativeTable> {
         offered(&self.tables.native, "native handles to lend")
     }
 
     /// Readies this thread to use the driver, and returns the driver's stream.
+    #[inline]
     pub(crate) fn enter(&self, stream: StreamHandle) -> Result<u64> {
         fetch!(self, self.native()?.enter, stream.0)
     }
 
+    #[inline]
     pub(crate) fn native_address(&self, buffer: BufferHandle) -> Result<u64> {
         fetch!(self, self.native()?.address, buffer.0)
     }
 
+    #[inline]
     pub(crate) fn leave(&self, stream: StreamHandle) -> Result<()> {
         invoke!(call, self, self.native()?.leave, stream.0)
     }

@@ -1,4 +1,4 @@
-//! A [`Local`]'s calls on memory that it does not own. Only a worker makes them.
+//! A [`Local`]'s calls on the memory that the host keeps for it. Only a worker makes them.
 
 #![cfg(unix)]
 
@@ -7,7 +7,7 @@ use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use hotbay_plugin_api::abi;
 
 use super::{Local, fetch, invoke, non_zero, offered};
-use crate::backend::handles::{BufferHandle, DeviceHandle};
+use crate::backend::handles::DeviceHandle;
 use crate::backend::sinks::{broken, call};
 use crate::error::Result;
 
@@ -18,16 +18,6 @@ impl Local {
 
     pub(crate) fn has_shared_memory(&self) -> bool {
         self.tables.shared.is_some()
-    }
-
-    /// `range` must stay mapped until the buffer has been freed.
-    pub(crate) fn import(
-        &self,
-        device: DeviceHandle,
-        range: &abi::ForeignRange,
-    ) -> Result<BufferHandle> {
-        let import = offered(&self.tables.import, "way to import memory")?.import;
-        non_zero(fetch!(self, import, device.0, range)).map(BufferHandle)
     }
 
     /// The most freed memory that may be kept on a device.

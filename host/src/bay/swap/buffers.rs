@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, SeqCst};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 
 use hotbay_plugin_api::ErrorKind;
 
@@ -33,6 +33,10 @@ pub(super) struct MovedBuffers {
     lent: Vec<BufferHandle>,
     adopted: Vec<BufferHandle>,
     pub(super) bytes_copied: u64,
+    /// Those of them that were the program's own until now.
+    pub(super) bytes_detached: u64,
+    /// The buffers that were made over the program's memory, and whether each has now been copied.
+    foreign: Vec<(Arc<BufferCell>, bool)>,
     /// The bytes that a worker of the old generation took with it, by their buffer's place.
     lost: Vec<(u32, Range<usize>, Error)>,
 }
@@ -65,6 +69,8 @@ impl MovedBuffers {
             lent,
             adopted,
             bytes_copied: 0,
+            bytes_detached: 0,
+            foreign: Vec::new(),
             lost: Vec::new(),
         }
     }
@@ -88,11 +94,26 @@ impl MovedBuffers {
             let register = bay.register.bypass();
             batch.extend((first..first + BATCH).filter_map(|index| {
                 let entry = register.buffers.get(index)?;
-                Some((index, register.buffer_handles.get(index), entry.size, entry.device))
+                Some((
+                    index,
+                    register.buffer_handles.get(index),
+                    entry.size,
+                    entry.device as usize,
+                    entry.is_foreign,
+                ))
             }));
             drop(register);
-            for (index, handle, size, device) in batch.drain(..) {
+            for (index, handle, size, device, is_foreign) in batch.drain(..) {
                 let device = *self.devices[device].as_ref().map_err(Error::clone)?;
+                let cell = || {
+                    let cell = bay.register.bypass().buffers.get(index).map(|it| it.cell.clone());
+                    cell.ok_or_else(|| cancelled("the swap"))
+                };
+                // Two workers share a mapped file as they share any block.
+                if is_foreign && !(can_lend && old.is_isolated() && cell()?.is_in_place()) {
+                    self.import(attempt, cell()?, device, watch)?;
+                    continue;
+                }
                 let borrowed = can_lend.then(|| {
                     attempt.call_old(handle.0, watch, |old| {
                         old.describe(handle, size, &mut description)
@@ -109,16 +130,53 @@ impl MovedBuffers {
                     Some(Err(error)) if error.kind() != ErrorKind::Unsupported => {
                         return Err(error.about("handing a buffer over"));
                     }
+                    _ if is_foreign => self.import(attempt, cell()?, device, watch)?,
                     _ => {
-                        let cell =
-                            bay.register.bypass().buffers.get(index).map(|it| it.cell.clone());
-                        let cell = cell.ok_or_else(|| cancelled("the swap"))?;
-                        let copied = self.copy(attempt, &cell, device, watch);
+                        let copied = self.copy(attempt, &*cell()?, device, watch);
                         copied.map_err(|error| error.about("copying a buffer"))?;
                     }
                 }
             }
         }
+        Ok(())
+    }
+
+    /// Lends the program's own memory to the next generation. It is never handed over, since a commit
+    /// would have that generation free it.
+    fn import(
+        &mut self,
+        attempt: &Attempt,
+        cell: Arc<BufferCell>,
+        device: DeviceHandle,
+        watch: &Watch,
+    ) -> Result<()> {
+        let memory = cell.foreign.as_ref().expect("the entry says so");
+        watch.proceed()?;
+        let is_detached = match self.next.import(device, memory, true) {
+            Ok(imported) => {
+                self.handles.push(imported);
+                if cell.is_frozen.load(Acquire) {
+                    self.next.freeze(imported)?;
+                }
+                false
+            }
+            Err(error) if error.kind() != ErrorKind::Unsupported => {
+                return Err(error.about("importing a buffer"));
+            }
+            Err(_) if memory.is_constant => {
+                self.copy(attempt, &cell, device, watch)
+                    .map_err(|error| error.about("copying a buffer"))?;
+                self.bytes_detached += if cell.is_in_place() { cell.size as u64 } else { 0 };
+                true
+            }
+            Err(error) => {
+                let message =
+                    format!("it cannot use the memory that the program has imported ({error})");
+                let help = "use a build that has `hotbay.import/1` and is not isolated, or drop those buffers";
+                return Err(Error::new(Code::MISSING_CAPABILITY, message, help));
+            }
+        };
+        self.foreign.push((cell, is_detached));
         Ok(())
     }
 
@@ -130,7 +188,8 @@ impl MovedBuffers {
         device: DeviceHandle,
         watch: &Watch,
     ) -> Result<()> {
-        if cell.pins.load(Acquire) > 0 {
+        // A view of the program's own memory does not move with the copy.
+        if cell.pins.load(Acquire) > 0 && cell.foreign.is_none() {
             let help = "drop the view, or use builds that can hand memory over";
             return Err(Error::new(Code::UNAVAILABLE, "the program has a view of it", help));
         }
@@ -179,6 +238,9 @@ impl MovedBuffers {
     pub(super) fn switch(&mut self, bay: &Bay, register: &Register) -> Vec<BufferHandle> {
         for (buffer, bytes, error) in self.lost.drain(..) {
             bay.marks.add(buffer, bytes, error);
+        }
+        for (cell, is_detached) in &self.foreign {
+            cell.is_detached.store(*is_detached, Relaxed);
         }
         let mut handles = std::mem::take(&mut self.handles);
         for ((index, _), handle) in register.buffers.iter().zip(&mut handles) {

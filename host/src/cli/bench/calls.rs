@@ -10,13 +10,13 @@ use super::{Figure, Setting, clock, ensure_right, left_out};
 use crate::check::{self, Checked, Rig, Stop};
 
 /// Calls between two looks at the clock. The work is waited for after each such batch.
-const BATCH: u32 = 10_000;
+pub const BATCH: u32 = 10_000;
 /// Calls that one stream makes before the next takes its turn.
 const BURST: u32 = 100;
 const TERMS: [f32; 2] = [1.25, 2.5];
 const SUM: f32 = TERMS[0] + TERMS[1];
 
-fn per_call(batch: Duration) -> Figure {
+pub fn per_call(batch: Duration) -> Figure {
     Figure { seconds: batch.as_secs_f64() / f64::from(BATCH), work: None }
 }
 

@@ -9,25 +9,30 @@ use std::thread;
 use std::time::Duration;
 
 use hotbay::plugin_api::abi;
-use hotbay::{Accelerator, Builder, Code, EventKind, Host, Step, Subscription};
+use hotbay::{Accelerator, Builder, Code, EventKind, Host, OpMemory, Step, Subscription};
 use hotbay_cases::noise;
 use serde_json::json;
 
 use super::Subject;
 use super::lifecycle::on_each_device;
+use super::named;
 use super::report::{Checked, Reporter, Stop, ensure, skip};
 use super::rig::same_bytes;
 use super::session::{Answer, Plugin, Session, need_overlap};
 
-const SWAPS: usize = 3;
+pub const SWAPS: usize = 3;
 
-/// A host with this plugin alone, and none of the user's pins or policy.
-fn start(subject: &Subject, builder: Builder) -> Checked<(Host, Subscription, Vec<Accelerator>)> {
+/// A host with this plugin alone, and none of the user's pins or policy. An op plugin gets a backend, and
+/// the devices are then those that it can work on.
+pub fn start(
+    subject: &Subject,
+    builder: Builder,
+) -> Checked<(Host, Subscription, Vec<Accelerator>)> {
     let dir = tempfile::tempdir_in(&subject.scratch)?.keep();
     let ending = if subject.file.is_dir() { ".hotbay" } else { std::env::consts::DLL_SUFFIX };
     let (entry, config_file) = (dir.join(format!("plugin{ending}")), dir.join("config.json"));
     present(&subject.file, &entry)?;
-    let config = json!({
+    let mut config = json!({
         "allow_world_writable": true,
         "cache_dir": "..",
         "state_dir": "..",
@@ -36,8 +41,14 @@ fn start(subject: &Subject, builder: Builder) -> Checked<(Host, Subscription, Ve
         "timeout_seconds": subject.timeout.as_secs().min(86_400),
         "plugins": { &subject.manifest.id: { "config": subject.config } },
     });
+    if let Some((file, own)) = &subject.ground {
+        let (file, id) = (Path::new(file), hotbay::inspect(file)?["id"].take());
+        present(file, &dir.join("backend").with_extension(file.extension().unwrap_or_default()))?;
+        config["plugins"][id.as_str().unwrap_or_default()] = json!({ "config": own });
+    }
     fs::write(&config_file, config.to_string())?;
-    let builder = builder.plugin_dir(dir).builtin(false).config_file(config_file);
+    let needs_cpu = subject.manifest.op_memory == Some(OpMemory::Host);
+    let builder = builder.plugin_dir(dir).builtin(needs_cpu).config_file(config_file);
     let events = builder.subscribe();
     let host = builder.start()?;
     let devices = host.accelerators().list();
@@ -109,7 +120,10 @@ pub fn swap(subject: &Subject, report: &Reporter) {
     report.check("under-traffic", None, || {
         need_overlap(subject)?;
         let (host, _, devices) = start(subject, Host::builder())?;
-        devices.iter().try_for_each(|device| swap_under_traffic(&host, device))
+        devices.iter().try_for_each(|device| match subject.manifest.op_memory {
+            Some(_) => named::swap_under_traffic(subject, &host, &device.create_context()?),
+            None => swap_under_traffic(&host, device),
+        })
     });
 }
 
@@ -164,10 +178,12 @@ pub fn unload(subject: &Subject, report: &Reporter) {
 fn unmapped(subject: &Subject) -> Checked {
     let (host, mut events, devices) = start(subject, Host::builder())?;
     let ((used, has_used), (release, released)) = (mpsc::channel(), mpsc::channel::<()>());
+    let own = subject.clone();
     let user = thread::spawn(move || {
         let round_trip = |device: Accelerator| {
             let stream = device.create_context()?.create_stream()?;
-            stream.download(&stream.upload(&[1_u8])?).map(drop)
+            stream.download(&stream.upload(&[1_u8])?)?;
+            named::exercise(&own, stream.context())
         };
         let _ = used.send(devices.into_iter().try_for_each(round_trip));
         let _ = released.recv();

@@ -65,7 +65,7 @@ const GAUGES: [(&str, i64); 5] = [
     ("bytes of device memory", 4096),
 ];
 
-fn steady(rig: Option<&Rig>, repeats: i64, cycle: impl Fn() -> Checked) -> Checked {
+pub fn steady(rig: Option<&Rig>, repeats: i64, cycle: impl Fn() -> Checked) -> Checked {
     let spell = || {
         (0..repeats).try_for_each(|_| cycle())?;
         let [heap, space, threads, files] = process()?;

@@ -33,6 +33,7 @@ impl Job {
         let pair = |a: &std::path::Path, b| align(vec![npy::read(a)?, npy::read(b)?]);
         let (work, inputs) = match op {
             Op::Matmul { a, b } => return Self::matmul(npy::read(&a)?, npy::read(&b)?),
+            Op::Call { .. } => unreachable!("a named op is no job"),
             Op::Sum(args) => return Self::reduce(Work::Sum, &args),
             Op::Max(args) => return Self::reduce(Work::Max, &args),
             Op::Add { a, b } => (Work::Add, pair(&a, &b)?),

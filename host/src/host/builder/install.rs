@@ -139,6 +139,7 @@ impl Builder {
             is_last_resort: false,
             is_alone: true,
             serving: None,
+            named: Default::default(),
         };
         let outcome = trial.run(command, &limit).map_err(|refusal| refusal.error)?;
         let unavailable = match (outcome.declined, outcome.untried) {

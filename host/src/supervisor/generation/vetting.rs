@@ -4,17 +4,20 @@
 use std::time::{Duration, Instant};
 
 use hotbay_cases::Case;
-use hotbay_plugin_api::{ErrorKind, catch_panic};
+use hotbay_cpu_backend::Cpu;
+use hotbay_plugin_api::{Backend, ErrorKind, OpMemory, catch_panic};
 
+use super::named::OpVetting;
 use super::{Generation, usable_devices};
 use crate::backend::{ListedDevice, Op, Staged};
-use crate::compute::{Examinee, claimed_cases, unsupported_in_use};
+use crate::bay::is_stand_in;
+use crate::compute::{Examinee, Guest, claimed_cases, unsupported_in_use};
 use crate::config::Settings;
 use crate::error::{Code, Error, Result};
 use crate::observe::EventKind;
 use crate::supervisor::shared::ProgramCheck;
 use crate::time_limit::{TimeLimit, Watch};
-use crate::trial::{Refusal, Serving, Trial, omission};
+use crate::trial::{Build, NamedTerms, Refusal, Serving, Trial, omission};
 
 /// In the program's own process, a shape in use is shrunk to this [cost](Case::cost).
 pub(in crate::supervisor) const LARGEST_SHAPE: usize = 1 << 22;
@@ -33,6 +36,7 @@ pub(in crate::supervisor) struct Terms {
     /// The build served in this process until lately. It needs no trial, and only the known answers
     /// are checked again.
     pub(in crate::supervisor) has_served: bool,
+    pub(in crate::supervisor) named: NamedTerms,
 }
 
 fn no_trial() -> Error {
@@ -43,6 +47,14 @@ fn no_trial() -> Error {
 }
 
 impl Generation {
+    /// What it takes to start it in another build's trial. Of the built-in backends, the child is sure to
+    /// have only the CPU's.
+    pub(in crate::supervisor) fn as_reference(&self) -> Option<Build> {
+        let plugin = &self.candidate.plugin;
+        let is_at_hand = plugin.path().is_some() || plugin.is_built_from(Cpu::MANIFEST);
+        is_at_hand.then(|| Build::of(&self.candidate, self.staged.as_deref()))
+    }
+
     /// Runs the trial, and keeps what it showed.
     pub(super) fn try_out(
         &mut self,
@@ -50,7 +62,8 @@ impl Generation {
         settings: &Settings,
         limit: &TimeLimit,
     ) -> Result<()> {
-        let Terms { budget, serving, is_alone, has_served: false, .. } = self.terms.clone() else {
+        let Terms { budget, serving, is_alone, named, has_served: false, .. } = self.terms.clone()
+        else {
             return Ok(());
         };
         let is_required = self.candidate.rollout.require_trial;
@@ -74,6 +87,7 @@ impl Generation {
             is_last_resort: self.doubt.is_some(),
             is_alone,
             serving,
+            named,
         };
         self.outcome = trial.run(probe, limit).map_err(|Refusal { error, is_flaw }| {
             self.failed_on_flaw = is_flaw;
@@ -106,6 +120,12 @@ impl Generation {
             program_check: self.shared.options.check.clone().filter(|_| !self.terms.has_served),
             passed: self.outcome.passed.clone(),
             faulty: self.outcome.faulty.clone(),
+            ops: Some(OpVetting {
+                shared: self.shared.clone(),
+                guest: Guest::new(&self.source.plugin, &candidate.plugin.ops, self.guard()),
+                terms: self.terms.named.clone(),
+                limit: limit.length,
+            }),
             warnings: Vec::new(),
         };
         let (fit, vetting, metrics) = limit.run("starting", move |watch| {
@@ -122,6 +142,7 @@ impl Generation {
                     fit.push(device);
                 }
             }
+            vetting.ops = None;
             Ok((fit, vetting, instance.metrics()))
         })?;
         let Vetting { passed, mut warnings, .. } = vetting;
@@ -178,6 +199,8 @@ struct Vetting {
     program_check: Option<ProgramCheck>,
     passed: Vec<String>,
     faulty: Vec<(String, Error)>,
+    /// It has a guard on the generation, so it is dropped when the checks have ended.
+    ops: Option<OpVetting>,
     warnings: Vec<Error>,
 }
 
@@ -187,6 +210,9 @@ impl Vetting {
         let facts = &examinee.device.facts;
         let (is_needed, has_passed) =
             (self.in_use.contains(&facts.stable_id), self.passed.contains(&facts.stable_id));
+        if is_stand_in(facts) {
+            return self.check_ops(examinee, has_passed, false, watch).map(|()| true);
+        }
         let checked = match self.faulty.iter().find(|(id, _)| *id == facts.stable_id) {
             // What faulted in the child could take this process's context with it.
             Some((_, fault)) => Err(fault.clone()),
@@ -216,11 +242,41 @@ impl Vetting {
             self.warnings.extend(omission(omitted));
             self.passed.push(facts.stable_id.clone());
         }
-        if let Some(check) = &self.program_check {
-            watch.proceed()?;
-            examinee.with_context(|context| run_program_check(check, context))?;
+        self.check_ops(examinee, has_passed, is_needed, watch).map(|()| true)
+    }
+
+    /// Checks the named ops on one device, and then runs the program's check with them at hand.
+    fn check_ops(
+        &mut self,
+        own: Examinee,
+        has_passed: bool,
+        is_needed: bool,
+        watch: &Watch,
+    ) -> Result<()> {
+        let ops = self.ops.as_ref().expect("the checks have not ended");
+        let (offering, Terms { budget, has_served, serving, named, .. }) =
+            (&ops.guest.offering, &self.terms);
+        let has_ops = !offering.definitions.is_empty();
+        let runs_examples =
+            has_ops && (!has_passed || is_needed || offering.memory == Some(OpMemory::Host));
+        if !runs_examples && self.program_check.is_none() {
+            return Ok(());
         }
-        Ok(true)
+        let is_replacing = serving.is_some() || !named.shapes.is_empty();
+        ops.on_ground(own, |party| {
+            if runs_examples {
+                party.check_examples(&|_| drop(watch.proceed()))?;
+            }
+            if has_ops && is_replacing && !(has_passed || *has_served || budget.is_zero()) {
+                self.warnings.extend(ops.examine(party, *budget)?);
+            }
+            let Some(check) = &self.program_check else { return Ok(()) };
+            watch.proceed()?;
+            // The check is of the candidate, so its ops come first, whatever their rank will be.
+            let others = ops.others();
+            let guests: Vec<_> = [&ops.guest].into_iter().chain(&others).collect();
+            party.ground.with_guests(&guests, |context| run_program_check(check, context))
+        })
     }
 }
 

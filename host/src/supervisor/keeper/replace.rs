@@ -32,9 +32,12 @@ impl Keeper {
     ) -> Result<Swap> {
         let (mut next, mut pause) = (self.new_generation(candidate, plan), Duration::ZERO);
         let is_accused = self.suspicion.accusation.is_some();
-        // At a start, a build is watched if there is a file to fall back on.
+        // At a start, a build is watched if there is a file to fall back on. An op plugin can also fall
+        // back on another provider, or on the program.
         let mut lesser = plan.candidates.iter().skip(plan.considered);
-        if self.current.is_none() && lesser.any(|it| it.plugin.path().is_some()) {
+        if self.current.is_none()
+            && (next.is_op_plugin() || lesser.any(|it| it.plugin.path().is_some()))
+        {
             self.probation.begin(None);
         }
         let outcome = match self.current {
@@ -102,6 +105,16 @@ impl Keeper {
                 error,
             });
         }
+        if swap.bytes_detached > 0 {
+            let message = format!(
+                "it cannot use the program's own memory, so {} bytes of that were copied",
+                swap.bytes_detached
+            );
+            let help =
+                "use a build that has `hotbay.import/1`; an isolated one can use only mapped files";
+            current
+                .emit(EventKind::Warning { error: Error::new(Code::UNSUPPORTED, message, help) });
+        }
         if let Some(error) = current.last_resort_warning() {
             current.emit(EventKind::Warning { error });
         }
@@ -116,6 +129,11 @@ impl Keeper {
         pause: &mut Duration,
     ) -> Result<Swap> {
         let subject = next.candidate.plugin.subject();
+        if self.is_op_plugin() != next.is_op_plugin() {
+            let message =
+                format!("{subject}: a backend and an op plugin cannot replace each other");
+            return Err(Error::new(Code::RESTART_REQUIRED, message, "give it an id of its own"));
+        }
         let in_the_way = self.current.as_ref().filter(|current| !can_overlap(current, next));
         let in_the_way = in_the_way.map(|current| current.instance().clone());
         if in_the_way.as_ref().is_some_and(|instance| !instance.is_isolated()) {
@@ -133,20 +151,42 @@ impl Keeper {
             self.convict_untried();
         }
         loaded?;
+        if next.is_op_plugin() {
+            return self.swap_ops(next, limit);
+        }
         self.make_room(limit);
         let drain = self.drain_limit(limit);
         let held = in_the_way.as_ref().map(|_| self.bay.hold(&drain, pause)).transpose();
         let held = held.map_err(|error| error.about(&subject))?;
         let paused = in_the_way.map_or(Ok(()), |instance| instance.pause());
         let started = paused.and_then(|()| self.start_next(next, limit));
+        let started = started.and_then(|listing| {
+            Ok((listing, self.enlist(next, limit).map_err(|it| it.about(&subject))?))
+        });
         *pause = held.as_ref().map(Held::pause).unwrap_or_default();
-        let listing = started?;
+        let (listing, provider) = started?;
         let swapped;
         (swapped, *pause) = self.bay.swap(next.instance(), listing, held, limit, &drain);
-        if swapped.is_err() {
+        if swapped.is_ok() {
+            self.serve(provider);
+        } else {
+            self.shared.ops.withdraw(&self.id, false);
             next.instance().withdraw();
         }
         swapped.map_err(|error| error.about(subject))
+    }
+
+    /// An op plugin has no residents, so its swap closes no gate. Calls in progress end on the old
+    /// generation, which stops when the last of its plans has gone.
+    fn swap_ops(&mut self, next: &mut Generation, limit: &TimeLimit) -> Result<Swap> {
+        let listing = self.start_next(next, limit)?;
+        let provider = self
+            .enlist(next, limit)
+            .map_err(|error| error.about(next.candidate.plugin.subject()))?;
+        next.instance().begin_serving();
+        self.bay.dock(next.instance().clone(), listing);
+        self.serve(provider);
+        Ok(Swap::default())
     }
 
     /// Returns the devices on which `next` is fit to take over.

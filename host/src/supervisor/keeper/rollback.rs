@@ -75,7 +75,7 @@ impl Keeper {
     fn faults_of_calls(&self) -> Option<Evidence> {
         self.bay.all_devices().iter().find_map(|device| {
             let (error, device) = (device.unprovoked_faults()?, device.facts().stable_id.clone());
-            Some(Evidence { device, error, case: None, repeats: false })
+            Some(Evidence::of_calls(device, error))
         })
     }
 
@@ -111,7 +111,7 @@ impl Keeper {
             && error.kind() == ErrorKind::Fault
             && self.probation_end().is_some()
         {
-            self.act_on(Evidence { device, error, case: None, repeats: false });
+            self.act_on(Evidence::of_calls(device, error));
         }
     }
 
@@ -120,6 +120,8 @@ impl Keeper {
             let accusation = Accusation { error: evidence.error.clone(), evidence: Some(evidence) };
             if self.has_way_back(&accusation) {
                 let _ = self.accuse(accusation, None);
+            } else if self.is_op_plugin() {
+                self.stand_down(accusation);
             } else {
                 self.suspicion.not_before =
                     Some(Instant::now() + self.settings().retry_seconds.get());
@@ -141,9 +143,38 @@ impl Keeper {
         let none =
             Error::new(Code::UNAVAILABLE, message, "put the earlier build in a plugin directory");
         if !(is_file && self.has_way_back(&accusation)) {
-            return Err(none);
+            if !self.is_op_plugin()
+                || self.running().is_none()
+                || self.shared.ops.is_needed(&self.id)
+            {
+                return Err(none);
+            }
+            self.stand_down(accusation);
+            return Ok(Swap::default());
         }
         self.accuse(accusation, Some(request))?.ok_or(none)
+    }
+
+    /// Quarantines an op plugin that has no earlier build. It stays loaded, but every other provider now
+    /// comes before it, as does the program's own fallback.
+    fn stand_down(&mut self, accusation: Accusation) {
+        self.suspicion.accusation = Some(accusation);
+        self.convict();
+        self.follow();
+        let Some(current) = self.current.as_ref().filter(|_| !self.shared.ops.is_needed(&self.id))
+        else {
+            return;
+        };
+        if let (Some(error), Some(from)) =
+            (current.conviction.clone(), current.candidate.plugin.sha256())
+        {
+            self.shared.board.row(&self.id, |row| row.status.rollbacks += 1);
+            current.emit(EventKind::RolledBack {
+                sha256: None,
+                from_sha256: from.to_owned(),
+                error,
+            });
+        }
     }
 
     fn has_way_back(&self, accusation: &Accusation) -> bool {
@@ -172,7 +203,10 @@ impl Keeper {
         limit: &TimeLimit,
     ) -> Result<()> {
         let Some(Accusation { evidence, .. }) = &self.suspicion.accusation else { return Ok(()) };
-        if let Some(evidence) = evidence.clone() {
+        // As for named ops, the earlier build has just given the answers of their examples.
+        if let Some(evidence) =
+            evidence.clone().filter(|it| !it.is_of_named_op && !next.is_op_plugin())
+        {
             let (id, instance, case) = (self.id.clone(), next.guard(), evidence.case);
             let device = listing.iter().find(|it| it.facts.stable_id == evidence.device).cloned();
             let device = device.ok_or_else(|| {

@@ -37,11 +37,14 @@ impl Keeper {
         generation.step(Step::Start, reason, |generation| {
             if is_first {
                 let listing = generation.start_and_check(Vec::new(), limit)?;
+                let provider = self.enlist(generation, limit)?;
                 generation.instance().begin_serving();
                 self.bay.dock(generation.instance().clone(), listing);
+                self.serve(provider);
             } else {
                 self.call_alone(generation, "starting", limit, Instance::start)?;
                 self.bay.resume();
+                self.offer_again(generation, limit);
             }
             if let Some(error) = generation.last_resort_warning().filter(|_| is_first) {
                 generation.emit(EventKind::Warning { error });
@@ -86,7 +89,11 @@ impl Keeper {
         }
         generation.emit_metrics();
         self.bay.suspend(&self.drain_limit(limit))?;
-        generation.instance().wait_until_quiet(limit).inspect_err(|_| self.bay.resume())?;
+        self.shared.ops.withdraw(&self.id, true);
+        generation.instance().wait_until_quiet(limit).inspect_err(|_| {
+            self.bay.resume();
+            self.offer_again(generation, &self.limit(None));
+        })?;
         self.publish_with(Some(generation));
         let stopped = generation.step(Step::Stop, reason, |generation| {
             self.call_alone(generation, "stopping", limit, Instance::stop).map(|()| self.bay.rest())
@@ -131,6 +138,7 @@ impl Keeper {
     /// For the host's end. Handles that outlive it fail, and the last of them unloads the backend.
     pub(super) fn shut_down(&mut self) {
         self.wind_up("the host is shutting down");
+        self.shared.ops.withdraw(&self.id, true);
         self.retirement.finish();
         (self.current, self.probation) = Default::default();
         self.bay.disown(self.settings().timeout_seconds.get());

@@ -3,8 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use hotbay_cpu_backend::Cpu;
-use hotbay_plugin_api::{Backend, Health, SwapMode};
+use hotbay_plugin_api::{Health, SwapMode};
 
 use super::Keeper;
 use crate::bay::Device;
@@ -12,7 +11,7 @@ use crate::catalog::Candidate;
 use crate::error::Code;
 use crate::supervisor::generation::{Generation, Terms, runs_isolated};
 use crate::supervisor::plan::Plan;
-use crate::trial::{Build, Serving, ServingDevice};
+use crate::trial::{NamedTerms, Serving, ServingDevice};
 
 impl Keeper {
     /// A generation for the candidate that `plan` has chosen.
@@ -39,6 +38,7 @@ impl Keeper {
             is_alone: runs_isolated(candidate)
                 || self.current.as_ref().is_some_and(Generation::is_isolated),
             has_served: kept.is_some(),
+            named: self.named_terms(candidate, plan),
         };
         self.generations += 1;
         let mut generation = Generation::new(
@@ -55,6 +55,46 @@ impl Keeper {
         generation
     }
 
+    fn named_terms(&self, candidate: &Candidate, plan: &Plan) -> NamedTerms {
+        let (offering, registry) = (&candidate.plugin.ops, &self.shared.ops);
+        let mut shapes: Vec<_> =
+            offering.definitions.iter().flat_map(|it| registry.shapes_of(it.name())).collect();
+        shapes.retain(|(memory, ..)| !offering.is_op_plugin() || *memory == offering.memory);
+
+        // The build that the host or the operator is leaving is no measure of the one before it. Nor is
+        // there anything new to compare when a build is only reloaded.
+        let is_going_back =
+            self.running().is_some_and(|Generation { candidate: current, .. }| {
+                let is_removed = !plan.candidates.iter().any(|it| it.has_code_of(current));
+                plan.is_going_back
+                    || self.probation.kept(candidate).is_some()
+                    || is_removed && candidate.plugin.rank() <= current.plugin.rank()
+                    || current.has_code_of(candidate) && current.config == candidate.config
+            });
+        let mut rivals = registry.serving();
+        rivals.retain(|(provider, rank)| {
+            let is_rival =
+                offering.definitions.iter().any(|it| provider.offering.find(it.name()).is_some());
+            is_rival && !rank.is_doubted && candidate.rollout.compares && !is_going_back
+        });
+        let compared_with: Vec<_> =
+            rivals.iter().map(|(provider, _)| provider.id.clone()).collect();
+        NamedTerms {
+            shapes,
+            references: compared_with
+                .iter()
+                .filter_map(|id| self.shared.board.build_of(id))
+                .collect(),
+            compared_with,
+            // A build that will only get what the best provider declines may well be slower.
+            is_timed: rivals.first().is_some_and(|(best, rank)| {
+                best.id == self.id
+                    || offering.is_op_plugin() && self.priority(candidate) >= rank.priority
+            }),
+            ground: None,
+        }
+    }
+
     fn describe(&self, current: &Generation, candidate: &Candidate, plan: &Plan) -> Serving {
         let listed = self.bay.listed_devices();
         let is_healthy = |device: &Arc<Device>| device.health().status <= Health::Degraded;
@@ -67,15 +107,12 @@ impl Keeper {
             .collect();
         let (old, new) = (&current.candidate.plugin, &candidate.plugin);
         let is_other_code = !current.candidate.has_code_of(candidate);
-        // Of the built-in backends, the child is sure to have only the CPU's.
-        let is_at_hand = old.path().is_some() || old.is_built_from(Cpu::MANIFEST);
         // Speed is no reason to keep a build that is ailing, or that the operator is leaving for an
         // older one.
         let is_upgrade = new.rank() >= old.rank()
             && plan.candidates.iter().any(|it| it.has_code_of(&current.candidate));
         Serving {
-            build: (is_other_code && is_at_hand)
-                .then(|| Build::of(&current.candidate, current.staged.as_deref())),
+            build: current.as_reference().filter(|_| is_other_code),
             is_timed: is_upgrade
                 && [old, new].iter().all(|it| it.manifest.swap == SwapMode::Overlap)
                 && !plan.is_serving_doubted

@@ -10,7 +10,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::Ordering::SeqCst;
 
 use super::slots::{OWNER, SLOTS, Slot, thread_id};
-use crate::backend::crashes::PROGRAM_CODE;
+use crate::backend::crashes::{PROGRAM_CODE, UNCHECKED_CALLS};
 use crate::modules::loaded_modules;
 
 const SIGNALS: [c_int; 6] =
@@ -136,6 +136,9 @@ fn culprit(
     let thread = thread_id();
     if let Some(slot) = SLOTS.iter().find(|slot| slot.loader.load(SeqCst) == thread) {
         return Some(slot);
+    }
+    if UNCHECKED_CALLS.load(SeqCst) > 0 {
+        return None;
     }
     let (mut frames, mut frame) =
         ([0; MOST_FRAMES], frame_at(caller.unwrap_or(address), installed));

@@ -151,6 +151,10 @@ impl Proxy {
 
     /// A device that is reported lost gets a new worker. It counts as lost only if that is no cure.
     pub(crate) fn health(&self, device: DeviceHandle) -> Result<HealthReport> {
+        if self.state.lock().devices.is_empty() {
+            // It is an op plugin, whose one handle is the same in every worker.
+            return self.ask(|worker| worker.call(Request::Health(device), worker.step));
+        }
         self.ask(|worker| {
             let report: HealthReport =
                 worker.call(Request::Health(worker.device(device)?), worker.step)?;

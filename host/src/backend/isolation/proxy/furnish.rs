@@ -16,7 +16,7 @@ impl Using<'_> {
     fn compile_as(&self, kernel: u64, device: DeviceHandle, source: &KernelSource) -> Result<()> {
         let request =
             Request::Compile { kernel, device: self.device(device)?, source: source.clone() };
-        self.compile(request, Call { bytes: &source.code, ..self.work })
+        self.call_for_program(request, Call { bytes: &source.code, ..self.work })
     }
 
     pub(super) fn upload(&self, from: &[u8], to: Place) -> Result<()> {

@@ -1,14 +1,18 @@
-//! A proxy's part in a swap. Between two workers no byte moves: both map the same blocks.
+//! A proxy's part in a swap, and in lending a file. No byte moves: each worker maps the same blocks.
 
 use std::sync::Arc;
 use std::time::Duration;
 
+use hotbay_plugin_api::MemoryKind;
+
 use super::{Proxy, Role, State, Using};
+use crate::backend::foreign::{ForeignMemory, Owner};
 use crate::backend::handles::{BufferHandle, DeviceHandle, Place};
 use crate::backend::isolation::death::Cause;
 use crate::backend::isolation::heap::Block;
 use crate::backend::isolation::ledger::{Home, Loan, Record};
 use crate::backend::isolation::life::Call;
+use crate::backend::isolation::pages::no_memory;
 use crate::backend::isolation::wire::message::{BufferShape, Request, Way};
 use crate::error::{Code, Error, Result};
 
@@ -26,6 +30,8 @@ impl Using<'_> {
         let (&Loan { size, kind, is_frozen, .. }, block) = (loan, &loan.range.block);
         let can_use = |way: &Way| match (*way, block.device()) {
             (Way::Share { granularity }, Some(_)) => block.size.is_multiple_of(granularity),
+            // Only a file's ranges are aligned for no more than their own type.
+            (Way::Adopt { .. }, _) if !loan.range.offset().is_multiple_of(8) => false,
             (way, home) => way.is_in_host() && home.is_none(),
         };
         let Some(way) = self.way(device, kind)?.filter(can_use) else { return Ok(None) };
@@ -92,6 +98,38 @@ impl Proxy {
             self.heap.blocks(None).into_iter().filter(mapped).try_for_each(|block| {
                 worker.call(Request::Populate(block.number, block.pages_in_use()), worker.work)
             })
+        })
+    }
+
+    /// Makes a frozen buffer over a part of a file. A worker can map no other memory of the program's.
+    pub(crate) fn import(
+        &self,
+        device: DeviceHandle,
+        memory: &ForeignMemory,
+        is_existing: bool,
+    ) -> Result<BufferHandle> {
+        let Owner::File(mapping) = &memory.owner else {
+            let message = "an isolated backend cannot reach the program's own memory";
+            return Err(Error::new(Code::UNSUPPORTED, message, "upload the data instead"));
+        };
+        let block = match mapping.block.get() {
+            Some(block) => block,
+            None => {
+                let file = mapping.file.try_clone();
+                let block = file.and_then(|file| Block::of_file(file.into(), mapping.bytes.len()));
+                let block =
+                    block.map_err(|error| no_memory("the file cannot be shared", &error))?;
+                mapping.block.get_or_init(|| Arc::new(block))
+            }
+        };
+        let (start, size) = (memory.address as usize - mapping.bytes.as_ptr().addr(), memory.size);
+        let range = Arc::new(block.part_of_file(start..start + size));
+        let loan = Loan { range, size, kind: MemoryKind::Device, is_frozen: true };
+        self.ask_with_room(|worker| {
+            let record = worker.record_for(device, &loan)?.ok_or_else(must_be_copied)?;
+            Ok(BufferHandle(
+                worker.add(vec![record], |buffers| worker.place(buffers, is_existing))?[0],
+            ))
         })
     }
 

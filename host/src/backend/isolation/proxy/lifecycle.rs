@@ -64,6 +64,7 @@ impl Proxy {
             huge_pages: Arc::default(),
             known_shapes: std::iter::repeat_with(AtomicU64::default).take(KNOWN_SHAPES).collect(),
             has_lost: AtomicBool::new(false),
+            copy_rooms: Mutex::default(),
         });
         let minded = proxy.launch(Some(flag)).map(drop).and_then(|()| {
             let (own, mut state) = (proxy.clone(), proxy.state.lock());

@@ -173,6 +173,7 @@ impl Proxy {
         match handle {
             Handle::Buffer(buffer) => self.free(buffer),
             Handle::Kernel(kernel) => self.destroy_kernel(kernel),
+            Handle::Plan(plan) => self.release_plan(plan),
             Handle::Event(event) => {
                 // SAFETY: the handle is live, and this is its last use.
                 let event = unsafe { Box::from_raw(pointer::<Event>(event.0)) };

@@ -10,8 +10,10 @@ use hotbay_plugin_api::{KernelSource, MemoryKind, abi};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use crate::backend::frame::PlanTerms;
 use crate::backend::handles::{DeviceHandle, Place};
 use crate::catalog::Sibling;
+use crate::definition::SentBound;
 use crate::error::SentError;
 
 /// The most JSON, and the most raw bytes, that the host takes in one message.
@@ -73,6 +75,11 @@ pub(crate) enum Request {
         size: usize,
         device: Option<DeviceHandle>,
     },
+    /// Maps a file, or a block of another backend's, whose descriptor comes with it.
+    MapReadOnly {
+        block: u64,
+        size: usize,
+    },
     Unmap(u64),
     /// Gives up the right to write to any block, or takes it back.
     Protect {
@@ -81,9 +88,9 @@ pub(crate) enum Request {
     /// Fills the page tables for these bytes of a block, so that the first pass over them is as quick
     /// as the next.
     Populate(u64, Vec<Range<usize>>),
-    /// Makes buffers in blocks that are mapped. Each replaces any buffer that has its number.
     /// Makes these ranges of these blocks read-only, ahead of the frozen buffers that lie there.
     Freeze(Vec<(u64, Range<usize>)>),
+    /// Makes buffers in blocks that are mapped. Each replaces any buffer that has its number.
     Place(Vec<Placement>),
     /// Makes a buffer in the backend's own memory.
     Alloc {
@@ -112,7 +119,16 @@ pub(crate) enum Request {
     DestroyStream(u64),
     /// Answered with the nanoseconds from one timed event to another.
     Elapsed(Point, Point),
+
+    /// Makes the plan of this number.
+    Prepare(u64, PlanTerms),
+    /// Calls the plan of this number, and is answered when the work has ended.
+    Run(u64, SentCall),
+    Release(u64),
 }
+
+/// A call of a named op, each of whose operands starts in a block at an offset.
+pub(crate) type SentCall = SentBound<(u64, usize)>;
 
 impl Request {
     /// What a worker was doing that took too long over it.
@@ -126,6 +142,7 @@ impl Request {
             Self::Destroy => "unloading",
             Self::Health(_) => "on its health check",
             Self::Compile { .. } => "compiling a kernel",
+            Self::Run(..) => "on a named op",
             _ => "on a call",
         }
     }
@@ -146,6 +163,7 @@ pub(crate) struct Load {
 pub(crate) struct Offers {
     pub(crate) has_import: bool,
     pub(crate) has_shared_memory: bool,
+    pub(crate) has_named_ops: bool,
 }
 
 /// How a device comes to use one kind of memory that the host owns.

@@ -66,6 +66,9 @@ impl Worker {
             Request::Map { block, size, device } => {
                 memory.map(local, (block, size), device, descriptor(with)?)?;
             }
+            Request::MapReadOnly { block, size } => {
+                memory.map_read_only(block, size, descriptor(with)?)?
+            }
             Request::Unmap(block) => memory.unmap(local, block)?,
             Request::Protect { is_writable } => memory.protect_all(local, is_writable)?,
             Request::Populate(block, ranges) => memory.populate(block, &ranges),
@@ -112,6 +115,10 @@ impl Worker {
                 let (from, to) = (streams.timed(from)?, streams.timed(to)?);
                 answer = Answer::of(local.elapsed(from.handle, to.handle)?.as_nanos() as u64);
             }
+
+            Request::Prepare(plan, terms) => self.prepare(plan, &terms)?,
+            Request::Run(plan, call) => self.run_plan(plan, call)?,
+            Request::Release(plan) => self.release(plan)?,
         }
         Ok(answer)
     }
@@ -160,6 +167,7 @@ impl Worker {
     /// Destroys every handle, as the ABI demands before the instance is destroyed.
     fn empty(&self, flag: &Cancel) -> Result<()> {
         self.streams.destroy_all(&self.local)?;
+        self.release_all()?;
         let kernels: Vec<_> = self.kernels.read().keys().copied().collect();
         kernels.into_iter().try_for_each(|kernel| self.destroy_kernel(kernel))?;
         let count = self.memory.buffers.read().len() as u64;

@@ -35,7 +35,13 @@ struct Block {
 }
 
 enum Home {
-    Host { _mapping: Mapping },
+    Host {
+        _mapping: Mapping,
+    },
+    /// A file, or a block of another backend's.
+    ReadOnly {
+        _mapping: Mapping,
+    },
     Device(DeviceHandle),
 }
 
@@ -53,13 +59,13 @@ fn pointer(address: u64) -> *mut std::ffi::c_void {
     std::ptr::with_exposed_provenance_mut(address as usize)
 }
 
-fn pages_of(address: u64, size: usize) -> Range<u64> {
+pub(super) fn pages_of(address: u64, size: usize) -> Range<u64> {
     let page = page_size() as u64;
     address / page * page..(address + size as u64).next_multiple_of(page)
 }
 
 /// `address` must start a page in a block of host memory.
-fn protect(address: u64, size: usize, is_writable: bool) -> Result<()> {
+pub(super) fn protect(address: u64, size: usize, is_writable: bool) -> Result<()> {
     let write = if is_writable { MprotectFlags::WRITE } else { MprotectFlags::empty() };
     // SAFETY: no Rust reference points into a block. A backend that writes where it may not faults.
     unsafe { mprotect(pointer(address), size, MprotectFlags::READ | write) }
@@ -126,6 +132,20 @@ impl Memory {
         Ok(())
     }
 
+    pub(super) fn map_read_only(&self, number: u64, size: usize, file: OwnedFd) -> Result<()> {
+        let mapping = Mapping::read_only(file, size)
+            .map_err(|error| no_memory("the worker could not map memory", &error))?;
+        let address = mapping.at(0, size).expose_provenance() as u64;
+        self.blocks
+            .lock()
+            .insert(number, Block { address, size, home: Home::ReadOnly { _mapping: mapping } });
+        Ok(())
+    }
+
+    pub(super) fn is_read_only(&self, block: u64) -> bool {
+        matches!(self.blocks.lock()[&block].home, Home::ReadOnly { .. })
+    }
+
     pub(super) fn unmap(&self, local: &Local, number: u64) -> Result<()> {
         let block = self.blocks.lock().remove(&number);
         match block {
@@ -146,6 +166,7 @@ impl Memory {
         for &Block { address, size, ref home } in self.blocks.lock().values() {
             match *home {
                 Home::Host { .. } => protect(address, size, is_writable)?,
+                Home::ReadOnly { .. } => {}
                 Home::Device(device) => {
                     local.protect_block(device, (address, size as u64), is_writable)?
                 }
@@ -153,7 +174,8 @@ impl Memory {
         }
         for buffer in self.buffers.read().iter().flatten().filter(|_| is_writable) {
             if let Some(address) = buffer.frozen {
-                protect(address, buffer.size, false)?;
+                let pages = pages_of(address, buffer.size);
+                protect(pages.start, (pages.end - pages.start) as usize, false)?;
             }
         }
         Ok(())

@@ -11,8 +11,8 @@ PLUGIN = @CRATE@.dll
 SHARED = -shared -static-libgcc
 endif
 
-$(PLUGIN): backend.c hotbay.h
-	$(CC) -std=c11 $(SHARED) $(CPPFLAGS) $(CFLAGS) $(LDFLAGS) -o $@ backend.c $(LDLIBS)
+$(PLUGIN): @KIND@.c $(wildcard *.h)
+	$(CC) -std=c11 $(SHARED) $(CPPFLAGS) $(CFLAGS) $(LDFLAGS) -o $@ @KIND@.c $(LDLIBS)
 
 .PHONY: clean
 clean:

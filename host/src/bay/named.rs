@@ -1,0 +1,249 @@
+//! Runs a named op on a stream.
+//!
+//! On the host's memory the work ends within the call, so the call takes no number on its stream. It waits
+//! for the stream to be idle and for the other users of its buffers, as a download does. Elsewhere the
+//! provider queues work on the driver's stream, which counts as one command, as a lease does.
+
+use std::sync::Arc;
+
+use hotbay_plugin_api::{DeviceKind, ErrorKind};
+use smallvec::SmallVec;
+
+use super::Bay;
+use super::cells::{BufferCell, Region};
+use super::direct::Entered;
+use super::needs::Feature;
+use super::provider::Plan;
+use super::queue::{Inside, Queue};
+use super::registry::OpCell;
+use super::submit::{OtherWork, UNBOUNDED, log};
+use crate::backend::{Access, Frame, Repeat, Space, Touch, UncheckedCall};
+use crate::definition::{Bound, OpCase, Placed, Role};
+use crate::error::{Code, Error, Result};
+use crate::observe::TIMED_EVERY;
+use crate::sync::MutexGuard;
+
+/// On a GPU a call weighs this many times its operands' size, as a native kernel does.
+const GPU_WEIGHT_FACTOR: usize = 16;
+
+/// One call, and the plan that is to take it.
+pub(crate) struct Attempt<'a, 'f, 'b> {
+    pub(crate) op: &'a OpCell,
+    pub(crate) plan: &'a Plan,
+    pub(crate) frame: &'a mut Frame<'f, Region<'b>>,
+    /// A buffer that only this stream uses, and how many of its bytes the plan has asked for.
+    pub(crate) workspace: Option<(Region<'a>, usize)>,
+}
+
+/// How a plan answered a call that did not fail.
+pub(crate) enum Answer {
+    Taken,
+    /// It is not for this provider, which says why. Nothing was written.
+    Declined(Error),
+}
+
+/// The bytes of an operand. Strides that two repeats cannot describe are taken to cover their gaps.
+fn touch<'a>(bound: &Bound<Region<'a>>, operand: &Placed<Region<'a>>) -> Touch<Region<'a>> {
+    let ((shape, strides), size) = (bound.axes(operand), operand.data_type.size());
+    let access = match operand.role {
+        Role::Input => Access::Read,
+        Role::Output => Access::Write,
+        Role::InOut => Access::Update,
+    };
+    let axes = shape.iter().zip(strides).filter(|&(&len, &stride)| len > 1 && stride > 0);
+    let mut axes: SmallVec<[_; 8]> = axes
+        .map(|(&len, &stride)| Repeat { count: len as usize, step: stride as usize * size })
+        .collect();
+    axes.sort_unstable_by_key(|axis| axis.step);
+    let (mut touch, mut repeats) =
+        (Touch::dense(operand.start, access, size.min(operand.extent * size)), 0);
+    for axis in axes.into_iter().filter(|_| operand.extent > 0) {
+        match repeats {
+            0 if axis.step == touch.bytes => touch.bytes *= axis.count,
+            0 | 1 => (touch.repeats[repeats], repeats) = (axis, repeats + 1),
+            _ => {
+                let access = if access.writes() { Access::Update } else { access };
+                return Touch::dense(operand.start, access, operand.extent * size);
+            }
+        }
+    }
+    touch
+}
+
+fn touches<'a>(bound: &Bound<Region<'a>>) -> SmallVec<[Touch<Region<'a>>; 8]> {
+    bound.operands.iter().flatten().map(|operand| touch(bound, operand)).collect()
+}
+
+#[inline(always)]
+fn uses<'a, 'b>(bound: &'b Bound<Region<'a>>) -> impl Iterator<Item = (&'a BufferCell, bool)> + 'b {
+    bound.operands.iter().flatten().map(|operand| (operand.start.cell, operand.role != Role::Input))
+}
+
+impl Bay {
+    /// Offers a call that is not empty to one plan.
+    #[inline(always)]
+    pub(crate) fn call(&self, queue: &Arc<Queue>, attempt: Attempt) -> Result<Answer> {
+        let (op, bound) = (attempt.op, attempt.frame.bound);
+        if op.terms.space != Space::Host {
+            return self.queue_call(queue, attempt);
+        }
+        let inside = self.enter_alone(queue, bound)?;
+        if self.marks.are_none() {
+            return self
+                .run(queue, &inside, attempt)
+                .inspect_err(|error| self.mark(bound, Some(error)));
+        }
+        self.call_among_marks(queue, &inside, attempt)
+    }
+
+    /// An op on the host reads at once, so it must not run on what failed work has left. That could be
+    /// indices.
+    #[cold]
+    fn call_among_marks(&self, queue: &Queue, inside: &Inside, attempt: Attempt) -> Result<Answer> {
+        let (bound, mut entries) = (attempt.frame.bound, Vec::new());
+        log(&mut entries, &OtherWork { touches: &touches(bound), weight: 0 });
+        self.marks.check_reads(&entries).map_err(|error| self.refuse(&queue.device, error))?;
+        let answer = self.run(queue, inside, attempt);
+        if !matches!(answer, Ok(Answer::Declined(_))) {
+            self.mark(bound, answer.as_ref().err());
+        }
+        answer
+    }
+
+    /// Marks what a call on the host has written if it failed, and otherwise clears those bytes.
+    #[cold]
+    fn mark(&self, bound: &Bound<Region>, failure: Option<&Error>) {
+        let mut entries = Vec::new();
+        log(&mut entries, &OtherWork { touches: &touches(bound), weight: 0 });
+        self.marks.replay(&entries, failure);
+    }
+
+    /// Passes the gate when no queued work, on any stream, conflicts with the call.
+    #[inline(always)]
+    fn enter_alone<'q>(
+        &self,
+        queue: &'q Arc<Queue>,
+        bound: &Bound<Region>,
+    ) -> Result<MutexGuard<'q, Inside>> {
+        let inside = self.enter_idle(queue)?;
+        // The stream's latest command is settled, so a use under its number holds nobody up.
+        if uses(bound).all(|(cell, writes)| cell.usage.try_claim(&inside, writes, inside.submitted))
+        {
+            return Ok(inside);
+        }
+        drop(inside);
+        self.enter_after_others(queue, bound)
+    }
+
+    #[cold]
+    fn enter_after_others<'q>(
+        &self,
+        queue: &'q Arc<Queue>,
+        bound: &Bound<Region>,
+    ) -> Result<MutexGuard<'q, Inside>> {
+        uses(bound).try_for_each(|(cell, writes)| self.wait_to_transfer(queue, cell, writes))?;
+        // The caller's borrows have kept any new conflict away.
+        let mut inside = self.enter_idle(queue)?;
+        let number = inside.submitted;
+        for (cell, writes) in uses(bound) {
+            cell.usage.claim(queue, &mut inside, writes, number);
+        }
+        Ok(inside)
+    }
+
+    fn queue_call(&self, queue: &Arc<Queue>, attempt: Attempt) -> Result<Answer> {
+        let (op, plan, mut all) = (attempt.op, attempt.plan, SmallVec::<[_; 9]>::new());
+        for touch in touches(attempt.frame.bound) {
+            all.push(touch);
+        }
+        all.extend(attempt.workspace.map(|(start, size)| Touch::dense(start, Access::Write, size)));
+        let operands = attempt.frame.bound.operands.iter().flatten();
+        let weight = match queue.device.facts().kind {
+            DeviceKind::Gpu => {
+                operands.map(|it| it.extent * it.data_type.size() * GPU_WEIGHT_FACTOR).sum()
+            }
+            _ => UNBOUNDED,
+        };
+        let work = OtherWork { touches: &all, weight };
+        let mut inside = self.admit(queue, &work)?;
+        plan.note_use(queue, inside.submitted);
+        if plan.provider.offering.is_op_plugin() || op.terms.is_unchecked {
+            queue.history.note_program_code(inside.submitted);
+        }
+        let answer = self.run(queue, &inside, attempt)?;
+        if let Answer::Taken = answer {
+            log(&mut inside.open.log, &work);
+        }
+        Ok(answer)
+    }
+
+    /// Lends the operands to the plan, inside the gate.
+    #[inline(always)]
+    fn run(
+        &self,
+        queue: &Queue,
+        inside: &Inside,
+        Attempt { op, plan, frame, workspace }: Attempt,
+    ) -> Result<Answer> {
+        let (owner, provider, device) = (&inside.instance, &*plan.provider, &*queue.device);
+        if !provider.offering.is_op_plugin() && !Arc::ptr_eq(provider.instance.instance(), owner) {
+            return Ok(other_generation());
+        }
+        let entered = device.counted(Entered::new(owner, inside.handle))?;
+        device.needs.note(Feature::Leases);
+        let find =
+            |region: Region| Ok((owner.native_address(region.cell.handle())?, region.offset));
+        let workspace =
+            workspace.map_or(Ok((0, 0)), |(start, size)| find(start).map(|it| (it.0, size)));
+        device.counted(
+            workspace
+                .and_then(|it| frame.locate(entered.native, it, |operand| find(operand.start))),
+        )?;
+
+        let _unchecked = op.terms.is_unchecked.then(UncheckedCall::new);
+        let mut took = None;
+        let ran = queue.tally.sample(
+            #[inline(always)]
+            || provider.instance.run_plan(plan.handle, frame, owner, &self.ops.threads),
+            #[inline(always)]
+            |_, time| took = Some(time),
+        );
+        match ran {
+            Err(error) if error.kind() == ErrorKind::Unsupported => {
+                return Ok(Answer::Declined(error));
+            }
+            _ => plan.meter.count(queue.index, took),
+        }
+        if let Err(error) = ran {
+            plan.count_failure(&error, device, op.terms.is_unchecked);
+            return Err(error.about(format_args!("{} of \"{}\"", op.terms.op, provider.id)));
+        }
+        let fingerprint = frame.bound.fingerprint(op.attributes.hash);
+        if took.is_some() || !op.shapes.has_seen(fingerprint) {
+            note_shape(op, frame.bound, fingerprint, if took.is_some() { TIMED_EVERY } else { 1 });
+        }
+        Ok(Answer::Taken)
+    }
+}
+
+#[cold]
+fn other_generation() -> Answer {
+    Answer::Declined(Error::new(
+        Code::UNSUPPORTED,
+        "the backend's serving build lacks it",
+        "use a build that has it",
+    ))
+}
+
+/// A shape that is known takes this call's scalars, so that a trial gets recent ones.
+#[cold]
+#[inline(never)]
+fn note_shape(op: &OpCell, bound: &Bound<Region>, fingerprint: u64, calls: u64) {
+    let signature = &op.definition.signature;
+    let is_it = |(known, case): &mut (u64, OpCase)| {
+        (*known == fingerprint).then(|| case.take_scalars(signature, &bound.scalars)).is_some()
+    };
+    op.shapes.record(fingerprint, calls, is_it, || {
+        (fingerprint, OpCase::of(signature, &op.attributes, bound))
+    });
+}

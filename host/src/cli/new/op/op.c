@@ -1,0 +1,16 @@
+#include "hotbay_op.h"
+
+// The host checks each call against this definition, before the function sees it.
+HOTBAY_MANIFEST(HOTBAY_JSON(@MANIFEST@));
+
+static HotbayStatus scale(const HotbayOp *op, const HotbayCall *call, HotbayErrorSink error) {
+    const HotbayTensor *x = &call->operands[0], *out = &call->operands[1];
+    const float *from = (const float *)x->data, factor = hotbay_attribute(op, "factor");
+    float *to = (float *)out->data;
+    for (int64_t i = 0; i < x->shape[0]; i++) {
+        to[i * out->strides[0]] = factor * from[i * x->strides[0]];
+    }
+    return HOTBAY_STATUS_OK;
+}
+
+HOTBAY_OP_PLUGIN(scale, NULL)
