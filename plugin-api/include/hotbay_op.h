@@ -8,8 +8,9 @@
 //
 //     HOTBAY_OP_PLUGIN(scale, NULL)
 //
-// The function has the contract of `run` in `HotbayCallTable`. A plugin that needs settings, or state
-// of its own in a plan, fills in the tables of hotbay.h itself.
+// The function has the contract of `run` in `HotbayCallTable`. A plugin that keeps state in its plans
+// fills in that table itself, and passes it to `hotbay_op_query`. One that takes settings needs a
+// lifecycle table of its own too.
 
 #ifndef HOTBAY_OP_H
 #define HOTBAY_OP_H
@@ -51,7 +52,7 @@ static inline double hotbay_attribute(const HotbayOp *op, const char *name) {
     const void *hotbay_plugin_query(HotbayBytes name, uint64_t *size) { \
         static const HotbayCallTable table = {hotbay_op_prepare_, hotbay_op_workspace_, hotbay_op_run_, \
                                               hotbay_op_release_}; \
-        return hotbay_op_query_(name, size, &table); \
+        return hotbay_op_query(name, size, &table); \
     }
 
 // The rest serves that macro.
@@ -117,7 +118,8 @@ static inline HotbayStatus hotbay_op_list_(HotbayInstance instance, HotbayJsonSi
 // No entry of a table may be null, but with no device listed, these are never called.
 #define HOTBAY_OP_NEVER_(entry) (__typeof__(((HotbayDeviceTable *)0)->entry))(void (*)(void))abort
 
-static inline const void *hotbay_op_query_(HotbayBytes name, uint64_t *size, const HotbayCallTable *call) {
+// The body of `hotbay_plugin_query`, for an op plugin that takes no settings and has this call table.
+static inline const void *hotbay_op_query(HotbayBytes name, uint64_t *size, const HotbayCallTable *call) {
     static const HotbayLifecycleTable lifecycle = {
         hotbay_op_create_, hotbay_op_validate_, hotbay_op_initialize_, hotbay_op_step_, hotbay_op_step_,
         hotbay_op_reconfigure_, hotbay_op_health_, hotbay_op_metrics_, hotbay_op_destroy_,

@@ -99,10 +99,8 @@ fn the_guides_commands_install_a_backend() {
 #[ignore = "needs bash"]
 fn the_compute_examples_write_their_results() {
     let site = Site::with_cpu();
-    let header = "{'descr': '<f4', 'fortran_order': False, 'shape': (1, 1), }\n";
-    let start = [b"\x93NUMPY\x01\x00", &[header.len() as u8, 0][..], header.as_bytes()].concat();
     for (name, value) in [("A", 2.0_f32), ("B", 3.0), ("X", 4.0), ("Y", 0.0)] {
-        let array = [&start, &value.to_le_bytes()[..]].concat();
+        let array = hotbay_test_support::npy("<f4", &[1, 1], &[value]);
         fs::write(site.path(format!("{name}.npy")), array).unwrap();
     }
     run_script(&site, &snippets("docs/cli.md", "sh")[0]);

@@ -12,6 +12,7 @@ mod false_claims;
 mod ignored_settings;
 mod memory_pressure;
 mod misplaced_libraries;
+mod misplaced_ops;
 mod missing_libraries;
 mod needless_calls;
 mod needless_contexts;

@@ -119,7 +119,7 @@ impl Staged<'_> {
             }
             self.stream.write(&slot.before, &mut slot.buffer)?;
         }
-        // The size of the workspace is known once a call has asked for it, so the second run has a guard.
+        // The size of the workspace is known once a call has asked for it, so only later runs fill it.
         let mut workspace = self.stream.workspace();
         let (used, is_guarded) = (std::mem::take(&mut workspace.used), workspace.buffer.is_some());
         if is_guarded {
@@ -164,7 +164,11 @@ impl Staged<'_> {
 
     /// Runs the op twice, and returns what it wrote if it has kept every rule.
     fn answer(mut self) -> Result<Elements> {
-        let runs = [self.run(FILLERS[0])?, self.run(FILLERS[1])?];
+        let mut first = self.run(FILLERS[0])?;
+        if self.stream.workspace().buffer.is_some() {
+            first = self.run(FILLERS[0])?;
+        }
+        let runs = [first, self.run(FILLERS[1])?];
         for (index, slot) in self.slots.iter().enumerate() {
             let (Some(slot), name) = (slot, self.name(index)) else { continue };
             if slot.role == Role::Input && self.stream.download(&slot.buffer)? != slot.before {

@@ -8,6 +8,7 @@ mod events;
 mod fixture;
 mod own_process;
 mod portable_language;
+mod row_sum;
 mod site;
 mod switch;
 mod traffic;
@@ -25,6 +26,7 @@ pub use events::Events;
 pub use fixture::{Fixture, answer_of, with_section};
 pub use own_process::{in_own_process, in_own_process_under, thread_count};
 pub use portable_language::assert_portable_language;
+pub use row_sum::RowSum;
 pub use site::{Site, is_isolated_run, stay_in_process};
 pub use switch::{Switch, SwitchedOn};
 pub use traffic::{Traffic, answered, stream_on};
@@ -52,6 +54,15 @@ pub fn snippets(name: &str, language: &str) -> Vec<String> {
     let text = page(name);
     let fence = format!("```{language}\n");
     text.split(&fence).skip(1).map(|rest| rest.split("```").next().unwrap().to_owned()).collect()
+}
+
+/// A `.npy` file of these values, whose type NumPy calls `descr`.
+pub fn npy<T: hotbay::Element>(descr: &str, shape: &[usize], values: &[T]) -> Vec<u8> {
+    let shape: String = shape.iter().map(|size| format!("{size}, ")).collect();
+    let header = format!("{{'descr': '{descr}', 'fortran_order': False, 'shape': ({shape}), }}\n");
+    let values = hotbay::plugin_api::bytemuck::cast_slice(values);
+    [b"\x93NUMPY\x01\0", &(header.len() as u16).to_le_bytes()[..], header.as_bytes(), values]
+        .concat()
 }
 
 /// Waits for a condition that no event announces.

@@ -150,7 +150,8 @@ impl Generation {
             return Err(warnings.remove(0));
         }
         self.outcome.passed = passed;
-        let of_isolation = self.instance().isolation_warning(&fit);
+        let of_isolation =
+            self.instance().isolation_warning(if self.is_op_plugin() { &[] } else { &fit });
         let of_trial = self.outcome.untried.iter().chain(&self.outcome.warnings).cloned();
         let subject = self.candidate.plugin.subject();
         warnings.extend(of_trial.chain(of_isolation).map(|warning| warning.about(&subject)));
