@@ -32,7 +32,7 @@ pub(crate) use document::{Document, Role};
 pub(crate) use example::Example;
 pub use infer::OperandShape;
 pub(crate) use layout::Layout;
-pub(crate) use signature::{Attributes, Signature};
+pub(crate) use signature::{Attributes, MOST_OPERANDS, Signature};
 pub(crate) use suite::Purpose;
 
 use crate::error::{Code, Error};

@@ -113,5 +113,7 @@ fn seeded(cases: u32) -> proptest::test_runner::Config {
 
 /// The manual's snippets run as tests.
 #[cfg(doctest)]
-#[doc = concat!(include_str!("../../README.md"), include_str!("../../docs/embedding.md"))]
+#[doc = include_str!("../../README.md")]
+#[doc = include_str!("../../docs/embedding.md")]
+#[doc = include_str!("../../docs/named-ops.md")]
 struct Manual;

@@ -8,7 +8,7 @@ use std::sync::OnceLock;
 pub use tensor::{Operand, Tensor, TensorMut};
 
 use crate::glue::slice;
-use crate::{Element, Error, Result, abi, catch_panic};
+use crate::{DataType, Element, Error, Result, abi, catch_panic};
 
 /// The bit of [`Call::lent`] that stands for the workspace. The others stand for operands.
 const WORKSPACE: u32 = 63;
@@ -25,6 +25,12 @@ pub struct Call<'a> {
 #[cold]
 fn misuse(message: String) -> Error {
     Error::fault(message).with_help("tell the plugin's author that it disagrees with its manifest")
+}
+
+#[cold]
+fn other_operand(index: usize, is_written: bool, wanted: DataType) -> Error {
+    let role = if is_written { "output" } else { "input" };
+    misuse(format!("operand {index} is no {role} of {wanted} in the host's memory"))
 }
 
 impl<'a> Call<'a> {
@@ -44,16 +50,14 @@ impl<'a> Call<'a> {
         unsafe { Operand::new(slice(self.raw.operands, self.raw.operand_count).get(index)?) }
     }
 
-    #[inline]
+    #[inline(always)]
     fn typed<T: Element>(&self, index: usize, is_written: bool) -> Result<Tensor<'a, T>> {
         let is_writable = index < WORKSPACE as usize && self.raw.writable >> index & 1 == 1;
         // SAFETY: the ABI lets the op read an operand during the call. A writable one is given only
         // to `output`, which wraps it at once.
         let tensor = self.operand(index).and_then(|operand| unsafe { operand.in_host() });
-        tensor.filter(|_| is_writable == is_written).ok_or_else(|| {
-            let role = if is_written { "output" } else { "input" };
-            misuse(format!("operand {index} is no {role} of {} in the host's memory", T::TYPE))
-        })
+        let tensor = tensor.filter(|_| is_writable == is_written);
+        tensor.ok_or_else(|| other_operand(index, is_written, T::TYPE))
     }
 
     #[inline]
@@ -65,13 +69,13 @@ impl<'a> Call<'a> {
     }
 
     /// An input in the host's memory.
-    #[inline]
+    #[inline(always)]
     pub fn input<T: Element>(&self, index: usize) -> Result<Tensor<'a, T>> {
         self.typed(index, false)
     }
 
     /// An output or an in-out operand in the host's memory. Each can be had only once.
-    #[inline]
+    #[inline(always)]
     pub fn output<T: Element>(&self, index: usize) -> Result<TensorMut<'a, T>> {
         let tensor = self.typed(index, true)?;
         self.lend(index as u32)?;

@@ -5,7 +5,7 @@
 use std::fs;
 use std::process::Command;
 
-use hotbay_test_support::{Fixture, Ran, Site, hotbay_path, snippets};
+use hotbay_test_support::{Fixture, Ran, Site, built_library, hotbay_path, snippets};
 use serde_json::json;
 
 use crate::builds::{c_backend, repository};
@@ -27,10 +27,12 @@ fn no_snippet_goes_untested() {
         ("docs/configuration.md", &["jsonc"]),
         ("docs/debugging.md", &["sh"; 6]),
         ("docs/embedding.md", &["rust", "rust"]),
+        ("docs/named-ops.md", &["rust", "sh"]),
         ("docs/opencl.md", &["c"]),
         ("docs/operating.md", &["text", "sh", "ini", "yaml"]),
         // CI runs this command, with fewer seeds.
         ("docs/rollouts.md", &["sh"]),
+        ("docs/writing-ops.md", &["sh", "json"]),
     ];
     let names = fs::read_dir(repository("docs")).unwrap().map(|page| page.unwrap().file_name());
     let pages = names.map(|name| format!("docs/{}", name.display()));
@@ -108,6 +110,33 @@ fn the_compute_examples_write_their_results() {
         let array = fs::read(site.path(format!("{name}.npy"))).unwrap();
         assert!(array.ends_with(&value.to_le_bytes()), "{name}");
     }
+}
+
+#[test]
+#[ignore = "needs bash and make"]
+fn the_commands_for_named_ops_write_their_results() {
+    let site = Site::with_cpu();
+    site.install("libattention.so", &fs::read(built_library("hotbay_attention")).unwrap());
+    for (name, shape) in [("Q", &[1, 1, 1][..]), ("K", &[1; 3]), ("V", &[1; 3]), ("X", &[1])] {
+        let array = hotbay_test_support::npy("<f4", shape, &[4.0_f32]);
+        fs::write(site.path(format!("{name}.npy")), array).unwrap();
+    }
+    for (page, name, value) in [("named-ops", "OUT", 4.0_f32), ("writing-ops", "Y", 12.0)] {
+        run_script(&site, &snippets(&format!("docs/{page}.md"), "sh")[0]);
+        let array = fs::read(site.path(format!("{name}.npy"))).unwrap();
+        assert!(array.ends_with(&value.to_le_bytes()), "{name}");
+    }
+}
+
+#[test]
+fn the_sample_definition_is_admitted() {
+    let site = Site::new();
+    let definition = &snippets("docs/writing-ops.md", "json")[0];
+    let definition: serde_json::Value = serde_json::from_str(definition).unwrap();
+    let plugin = Fixture::new(1).manifest("named_ops", json!([definition]));
+    fs::write(site.path("libpool.so"), plugin.bytes()).unwrap();
+    let shown = site.run(&["inspect", "libpool.so"]).exits(0).stdout;
+    assert!(shown.contains("acme.pool/1"), "{shown}");
 }
 
 #[test]

@@ -85,12 +85,8 @@ fn a_build_that_cannot_import_is_refused_for_memory_that_may_change_and_copies_t
     );
     assert_eq!((frozen.is_in_place(), total(&rig.stream, &frozen)), (false, 200));
     // SAFETY: as above.
-    assert_eq!(
-        *unsafe { context.import_raw::<u32>(theirs.as_mut_ptr() as u64, 100, ()) }
-            .unwrap_err()
-            .code(),
-        Code::UNSUPPORTED
-    );
+    let refused = unsafe { context.import_raw::<u32>(theirs.as_mut_ptr() as u64, 100, ()) };
+    assert_eq!(*refused.unwrap_err().code(), Code::UNSUPPORTED);
     let uploaded = context.import(vec![5_u32; 10]).unwrap();
     assert_eq!((uploaded.is_in_place(), total(&rig.stream, &uploaded)), (false, 50));
 
@@ -151,10 +147,8 @@ fn a_range_that_is_not_aligned_is_uploaded_and_one_that_is_not_there_is_refused(
         );
     }
     // SAFETY: nothing is mapped.
-    assert_eq!(
-        *unsafe { MappedFile::open(rig.site.path("absent")) }.unwrap_err().code(),
-        Code::UNREADABLE
-    );
+    let refused = unsafe { MappedFile::open(rig.site.path("absent")) };
+    assert_eq!(*refused.unwrap_err().code(), Code::UNREADABLE);
 }
 
 #[test]

@@ -195,8 +195,8 @@ fn an_op_plugin_has_settings_health_figures_and_steps_as_a_backend_has() {
     let switch = Switch::new(&site, "ill");
     site.install("libtopk.so", &fs::read(built_library("hotbay_top_k")).unwrap());
     let mut rig = OpRig::start(site, json!({ "policy": "cpu-only" }), Site::builder);
-    // SAFETY: it is never called.
     let ops = [1, 2].map(|k| {
+        // SAFETY: it is never called.
         unsafe { rig.stream.context().op_unchecked("test.top_k/1", json!({ "k": k })) }.unwrap()
     });
     rig.configure(|config| {

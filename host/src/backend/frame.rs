@@ -2,13 +2,13 @@
 
 use std::ptr::{null, null_mut, with_exposed_provenance_mut};
 
+use arrayvec::ArrayVec;
 use hotbay_cpu_backend::SpareThreads;
 use hotbay_plugin_api::{BackendKind, DeviceFacts, OpMemory, abi};
 use serde::{Deserialize, Serialize};
-use smallvec::SmallVec;
 
 use super::handles::Place;
-use crate::definition::{Bound, Placed, Role};
+use crate::definition::{Bound, MOST_OPERANDS, Placed, Role};
 use crate::error::Result;
 
 /// Where a device keeps its buffers, as far as named ops are concerned.
@@ -96,7 +96,7 @@ unsafe extern "C" fn share(context: *mut (), pieces: abi::Pieces) {
 /// A checked call with its tensors. They have no addresses until it is [located](Self::locate).
 pub(crate) struct Frame<'a, B> {
     pub(crate) bound: &'a Bound<B>,
-    tensors: SmallVec<[abi::Tensor; 8]>,
+    tensors: ArrayVec<abi::Tensor, MOST_OPERANDS>,
     writable: u64,
     stream: u64,
     /// Its address and size.
@@ -107,7 +107,7 @@ impl<'a, B: Copy> Frame<'a, B> {
     /// It is large, so it is made in place and then [filled](Self::fill).
     #[inline(always)]
     pub(crate) fn empty(bound: &'a Bound<B>) -> Self {
-        Self { bound, tensors: SmallVec::new(), writable: 0, stream: 0, workspace: (0, 0) }
+        Self { bound, tensors: ArrayVec::new(), writable: 0, stream: 0, workspace: (0, 0) }
     }
 
     #[inline(always)]

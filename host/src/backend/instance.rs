@@ -31,6 +31,8 @@ use crate::time_limit::{Cancel, TimeLimit};
 /// no call is in progress.
 pub(crate) struct Instance {
     home: Home,
+    /// No other instance in the process has this number, and it is never 0.
+    pub(crate) serial: u64,
     /// The number of [`CallGuard`]s.
     guards: AtomicUsize,
     /// The last guard must unload the instance.
@@ -108,8 +110,10 @@ impl Instance {
     }
 
     fn at(home: Home) -> Self {
+        static NEXT: std::sync::atomic::AtomicU64 = std::sync::atomic::AtomicU64::new(1);
         Self {
             home,
+            serial: NEXT.fetch_add(1, SeqCst),
             guards: AtomicUsize::new(0),
             is_unloading: AtomicBool::new(false),
             leftovers: Mutex::default(),

@@ -1,13 +1,15 @@
 //! The part of a buffer or a kernel that the program's handle and the register share.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use hotbay_plugin_api::{DeviceKind, Form, KernelSource, MemoryKind, portable};
 
 use super::device::Device;
 use super::usage::Usage;
-use crate::backend::{self, BufferHandle, ForeignMemory, KernelHandle, Place, ProgramCode};
+use crate::backend::{
+    self, BufferHandle, ForeignMemory, Instance, KernelHandle, Place, ProgramCode,
+};
 use crate::sync::{AtomicBool, AtomicU64, AtomicUsize};
 
 /// A command as the bay takes it. Its handles are looked up only inside a gate.
@@ -47,6 +49,30 @@ impl BufferHandles {
     }
 }
 
+/// The address that one instance has lent for a buffer, which spares later calls the asking. Threads that
+/// race to store it are inside gates, so they all have the same instance and the same address.
+#[derive(Default)]
+pub(super) struct KnownAddress {
+    serial: AtomicU64,
+    address: AtomicU64,
+}
+
+impl KnownAddress {
+    #[inline(always)]
+    pub(super) fn on(&self, instance: &Instance) -> Option<u64> {
+        (self.serial.load(Acquire) == instance.serial).then(|| self.address.load(Relaxed))
+    }
+
+    pub(super) fn set(&self, instance: &Instance, address: u64) {
+        self.address.store(address, Relaxed);
+        self.serial.store(instance.serial, Release);
+    }
+
+    pub(super) fn forget(&self) {
+        self.serial.store(0, Release);
+    }
+}
+
 pub(crate) struct BufferCell {
     /// The page that has its handle.
     handles: Arc<Page>,
@@ -61,6 +87,8 @@ pub(crate) struct BufferCell {
     pub(super) pins: AtomicUsize,
     /// Nothing will write to it again.
     pub(super) is_frozen: AtomicBool,
+    /// Where named ops find it, if it is in the host's memory.
+    pub(super) address: KnownAddress,
     /// The program's own memory, if the buffer was made over that.
     pub(crate) foreign: Option<Arc<ForeignMemory>>,
     /// That memory is constant, and the serving generation has a copy of it.
@@ -85,6 +113,7 @@ impl BufferCell {
             kind,
             pins: AtomicUsize::new(0),
             is_frozen: AtomicBool::new(false),
+            address: KnownAddress::default(),
             foreign: None,
             is_detached: AtomicBool::new(false),
         }

@@ -37,14 +37,12 @@ pub(super) struct Entered<'a> {
 }
 
 impl<'a> Entered<'a> {
-    #[inline(always)]
     pub(super) fn new(instance: &'a Instance, stream: StreamHandle) -> Result<Self> {
         Ok(Self { native: instance.enter(stream)?, instance, stream })
     }
 }
 
 impl Drop for Entered<'_> {
-    #[inline(always)]
     fn drop(&mut self) {
         if let Err(error) = self.instance.leave(self.stream) {
             tracing::warn!("a lease did not end cleanly: {error}");
@@ -140,6 +138,8 @@ impl Bay {
         self.marks.check(cell.index, 0..len)?;
         let (_inside, serving) = (self.queries.enter()?, self.serving()?);
         cell.is_frozen.store(true, Release);
+        // A worker's small buffer moves to pages of its own.
+        cell.address.forget();
         cell.device.counted_call(serving.freeze(cell.handle()))
     }
 

@@ -337,10 +337,14 @@ impl History {
         self.has_dropped.load(Acquire).then(|| self.state.lock().dropped.take_fitting(size))?
     }
 
+    #[inline(always)]
+    pub(super) fn has_failure(&self) -> bool {
+        self.has_failure.load(Acquire)
+    }
+
     /// The failure that the program has not been told of, and a ticket for [`told`](Self::told).
-    #[inline]
     pub(super) fn failure(&self) -> Option<(Error, u64)> {
-        let state = self.has_failure.load(Acquire).then(|| self.state.lock())?;
+        let state = self.has_failure().then(|| self.state.lock())?;
         Some((state.failure.clone()?, state.failures_told))
     }
 
@@ -351,7 +355,7 @@ impl History {
     /// Whether the program has been told of a failure that the backend still holds against all new
     /// work. That happens if the stream has not been idle since.
     pub(super) fn is_failing_unseen(&self) -> bool {
-        self.is_failing() && !self.has_failure.load(Acquire)
+        self.is_failing() && !self.has_failure()
     }
 
     /// The program has received the failure that came with `ticket`.

@@ -11,6 +11,7 @@ use smallvec::SmallVec;
 
 use super::Bay;
 use super::cells::{BufferCell, Region};
+use super::device::Device;
 use super::direct::Entered;
 use super::needs::Feature;
 use super::provider::Plan;
@@ -189,16 +190,26 @@ impl Bay {
         if !provider.offering.is_op_plugin() && !Arc::ptr_eq(provider.instance.instance(), owner) {
             return Ok(other_generation());
         }
-        let entered = device.counted(Entered::new(owner, inside.handle))?;
+        let entered = match op.terms.space {
+            Space::Host => None,
+            _ => Some(device.counted(Entered::new(owner, inside.handle))?),
+        };
         device.needs.note(Feature::Leases);
-        let find =
-            |region: Region| Ok((owner.native_address(region.cell.handle())?, region.offset));
-        let workspace =
-            workspace.map_or(Ok((0, 0)), |(start, size)| find(start).map(|it| (it.0, size)));
-        device.counted(
-            workspace
-                .and_then(|it| frame.locate(entered.native, it, |operand| find(operand.start))),
+        let workspace = match workspace {
+            Some((start, size)) => (address(device, inside, entered.is_some(), start.cell)?, size),
+            None => (0, 0),
+        };
+        frame.locate(
+            entered.as_ref().map_or(0, |entered| entered.native),
+            workspace,
+            #[inline(always)]
+            |&Placed { start, .. }| {
+                Ok((address(device, inside, entered.is_some(), start.cell)?, start.offset))
+            },
         )?;
+
+        let fingerprint = frame.bound.fingerprint(op.attributes.hash);
+        let is_known = op.shapes.has_seen(fingerprint);
 
         let _unchecked = op.terms.is_unchecked.then(UncheckedCall::new);
         let mut took = None;
@@ -218,12 +229,34 @@ impl Bay {
             plan.count_failure(&error, device, op.terms.is_unchecked);
             return Err(error.about(format_args!("{} of \"{}\"", op.terms.op, provider.id)));
         }
-        let fingerprint = frame.bound.fingerprint(op.attributes.hash);
-        if took.is_some() || !op.shapes.has_seen(fingerprint) {
+        if took.is_some() || !is_known {
             note_shape(op, frame.bound, fingerprint, if took.is_some() { TIMED_EVERY } else { 1 });
         }
         Ok(Answer::Taken)
     }
+}
+
+/// The driver's handle for a buffer. The caller has entered the backend's native interface, unless the
+/// buffer is in the host's memory.
+#[inline(always)]
+fn address(device: &Device, inside: &Inside, is_entered: bool, cell: &BufferCell) -> Result<u64> {
+    match cell.address.on(&inside.instance) {
+        Some(known) => Ok(known),
+        None => device.counted(ask_address(inside, is_entered, cell)),
+    }
+}
+
+#[inline(never)]
+fn ask_address(
+    Inside { instance, handle, .. }: &Inside,
+    is_entered: bool,
+    cell: &BufferCell,
+) -> Result<u64> {
+    if is_entered {
+        return instance.native_address(cell.handle());
+    }
+    let _entered = Entered::new(instance, *handle)?;
+    instance.native_address(cell.handle()).inspect(|&address| cell.address.set(instance, address))
 }
 
 #[cold]

@@ -133,6 +133,12 @@ impl Queue {
         self.history.settled() == inside.submitted
     }
 
+    /// Whether the stream is known to be idle without asking its backend.
+    #[inline(always)]
+    pub(super) fn is_settled(&self, inside: &Inside) -> bool {
+        !inside.is_dirty && self.history.settled() == inside.submitted
+    }
+
     /// [`poll_idle`](Self::poll_idle), from outside. A call that stays inside the gate for all of
     /// `timeout` counts as work.
     pub(super) fn is_idle_within(&self, timeout: Duration) -> bool {

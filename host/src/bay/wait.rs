@@ -67,8 +67,11 @@ fn wait_for_command(queue: &Queue, number: u64, limit: &TimeLimit, since: Instan
 }
 
 /// Returns the failure of the stream's queued work that the program has not been told of, once.
-#[inline]
+#[inline(always)]
 fn tell_failure(queue: &Queue) -> Result<()> {
+    if !queue.history.has_failure() {
+        return Ok(());
+    }
     match queue.history.failure() {
         Some((failure, ticket)) => {
             queue.history.told(ticket);
@@ -166,7 +169,7 @@ impl Bay {
         loop {
             let mut inside =
                 queue.gate.enter().map_err(|error| self.refuse(&queue.device, error))?;
-            if queue.poll_idle(&mut inside, SLICE) {
+            if queue.is_settled(&inside) || queue.poll_idle(&mut inside, SLICE) {
                 return tell_failure(queue).map(|()| inside);
             }
             let last = inside.submitted;

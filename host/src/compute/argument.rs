@@ -49,13 +49,13 @@ impl<'a> Arg<'a> {
     /// The argument as a named op's signature checks it.
     #[inline(always)]
     pub(super) fn given(&self) -> Given<'_, Region<'a>> {
-        match (self.0, &self.1) {
+        match (&self.0, &self.1) {
             (_, Form::Absent) => Given::Absent,
-            (Argument::Range { start, data_type, len, role }, form) => {
+            (&Argument::Range { start, data_type, len, role }, form) => {
                 let layout = if let Form::Shaped(layout) = form { Some(layout) } else { None };
                 Given::Array { start, data_type, len, is_writable: role.writes(), layout }
             }
-            (Argument::Scalar(scalar), _) => number(scalar),
+            (&Argument::Scalar(scalar), _) => number(scalar),
         }
     }
 

@@ -27,13 +27,13 @@ unsafe impl<T: Element> Send for View<'_, T> {}
 unsafe impl<T: Element> Sync for View<'_, T> {}
 
 impl<T: Element> Buffer<T> {
-    /// Waits for the queued work that writes this pinned or unified buffer, and lends its elements.
+    /// Waits for the queued work that writes this pinned, unified or imported buffer, and lends its elements.
     /// Like a [`read`](crate::Stream::read), it fails if any comes from work that failed.
     pub fn view(&self) -> Result<View<'_, T>> {
         self.pin(false)
     }
 
-    /// Waits for all queued work that uses this pinned or unified buffer, and lends its elements.
+    /// Waits for all queued work that uses this pinned, unified or imported buffer, and lends its elements.
     /// They count as written anew, so an earlier failure to compute them is forgotten.
     pub fn view_mut(&mut self) -> Result<ViewMut<'_, T>> {
         self.pin(true).map(ViewMut)

@@ -2,15 +2,16 @@
 //!
 //! Every call of a named op comes through here, so a call that is right allocates nothing.
 
+use arrayvec::ArrayVec;
 use hotbay_plugin_api::DataType;
 use hotbay_plugin_api::abi::Number;
-use smallvec::SmallVec;
 
 use super::document::Role;
 use super::expression::{Expression, MOST_VARIABLES, Values};
-use super::layout::{Layout, dense_strides};
+use super::layout::{Layout, MOST_AXES, dense_strides};
 use super::signature::{
-    Attributes, Element, Formula, MOST_TYPE_VARIABLES, Operand, Scalar, Signature,
+    Attributes, Element, Formula, MOST_OPERANDS, MOST_SCALARS, MOST_TYPE_VARIABLES, Operand,
+    Scalar, Signature,
 };
 use crate::error::{Error, Result};
 
@@ -46,16 +47,31 @@ pub(crate) struct Placed<B> {
 /// A call that has been checked.
 pub(crate) struct Bound<B> {
     /// An optional operand may be absent.
-    pub(crate) operands: SmallVec<[Option<Placed<B>>; 8]>,
-    pub(crate) scalars: SmallVec<[Number; 8]>,
-    sizes: SmallVec<[i64; 64]>,
+    pub(crate) operands: ArrayVec<Option<Placed<B>>, MOST_OPERANDS>,
+    pub(crate) scalars: ArrayVec<Number, MOST_SCALARS>,
+    sizes: ArrayVec<i64, { 2 * MOST_AXES * MOST_OPERANDS }>,
+    /// Four bits for each operand's type.
+    types: u64,
+    /// The number of operands that are written and have elements.
+    filled_outputs: u32,
 }
 
 impl<B> Bound<B> {
     /// It is large, so it is made in place and then filled.
     #[inline(always)]
     pub(crate) fn empty() -> Self {
-        Self { operands: SmallVec::new(), scalars: SmallVec::new(), sizes: SmallVec::new() }
+        let (operands, scalars, sizes) = (ArrayVec::new(), ArrayVec::new(), ArrayVec::new());
+        Self { operands, scalars, sizes, types: 0, filled_outputs: 0 }
+    }
+
+    #[inline(always)]
+    fn push(&mut self, operand: Option<Placed<B>>) {
+        self.types <<= 4;
+        if let Some(Placed { data_type, role, extent, .. }) = &operand {
+            self.types |= u64::from(data_type.code());
+            self.filled_outputs += u32::from(*role != Role::Input && *extent > 0);
+        }
+        self.operands.push(operand);
     }
 
     /// An operand's shape and strides.
@@ -68,19 +84,16 @@ impl<B> Bound<B> {
     /// Whether there is nothing to do. The ABI lets no such call reach a provider.
     #[inline(always)]
     pub(crate) fn is_empty(&self) -> bool {
-        self.operands.iter().flatten().all(|it| it.role == Role::Input || it.extent == 0)
+        self.filled_outputs == 0
     }
 
     /// Tells calls with other types, shapes or strides apart. It is never 0.
     #[inline(always)]
     pub(crate) fn fingerprint(&self, seed: u64) -> u64 {
-        let mix = |hash: u64, value: u64| {
-            (hash.rotate_left(5) ^ value).wrapping_mul(0x9e37_79b9_7f4a_7c15)
-        };
-        let code =
-            |operand: &Option<Placed<B>>| operand.as_ref().map_or(0, |it| it.data_type.code());
-        let types = self.operands.iter().fold(0, |all, it| all << 4 | u64::from(code(it)));
-        self.sizes.iter().fold(mix(seed, types), |hash, &size| mix(hash, size as u64)) | 1
+        // No product waits for another, which keeps this off a small call's critical path.
+        let spread = |value: u64| value.wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        let mix = |hash: u64, &size: &i64| hash.rotate_left(13).wrapping_add(spread(size as u64));
+        spread(self.sizes.iter().fold(seed ^ spread(self.types), mix)) | 1
     }
 }
 
@@ -106,11 +119,11 @@ impl<B: Copy> Bound<B> {
 impl<B> From<SentBound<B>> for Bound<B> {
     fn from(SentBound(operands, scalars, sizes): SentBound<B>) -> Self {
         let number = |(integer, bits)| Number { integer, real: f64::from_bits(bits) };
-        Self {
-            operands: operands.into(),
-            scalars: scalars.into_iter().map(number).collect(),
-            sizes: sizes.into(),
-        }
+        let mut bound = Self::empty();
+        operands.into_iter().for_each(|operand| bound.push(operand));
+        bound.scalars.extend(scalars.into_iter().map(number));
+        bound.sizes.extend(sizes);
+        bound
     }
 }
 
@@ -140,8 +153,13 @@ impl Signature {
 impl<'s> Binder<'s> {
     #[inline(always)]
     pub(super) fn new(signature: &'s Signature, attributes: &Attributes) -> Self {
-        let known = (1 << signature.attribute_count) - 1;
-        Self { signature, values: attributes.values, known, origins: [0; _] }
+        let count = signature.attribute_count;
+        let mut binder =
+            Self { signature, values: [0; _], known: (1 << count) - 1, origins: [0; _] };
+        if count > 0 {
+            binder.values = attributes.values;
+        }
+        binder
     }
 
     #[cold]
@@ -172,7 +190,7 @@ impl<'s> Binder<'s> {
             let given = argument(index);
             let Given::Array { start, data_type, len, is_writable, layout } = given else {
                 self.check_absent(operand, matches!(given, Given::Absent))?;
-                bound.operands.push(None);
+                bound.push(None);
                 continue;
             };
             self.check_type(index, data_type, &mut types)?;
@@ -183,8 +201,8 @@ impl<'s> Binder<'s> {
             let (first, rank) = (bound.sizes.len(), operand.shape.len());
             let is_settled = match layout {
                 Some(layout) => {
-                    bound.sizes.extend_from_slice(layout.shape());
-                    bound.sizes.extend_from_slice(layout.strides());
+                    bound.sizes.extend(layout.shape().iter().copied());
+                    bound.sizes.extend(layout.strides().iter().copied());
                     self.take_shape(index, layout.shape())?
                 }
                 None if rank == 1 => {
@@ -193,14 +211,14 @@ impl<'s> Binder<'s> {
                     self.take_shape(index, &[len as i64])?
                 }
                 None => {
-                    bound.sizes.resize(first + 2 * rank, 0);
+                    bound.sizes.extend(std::iter::repeat_n(0, 2 * rank));
                     shapeless |= 1 << index;
                     true
                 }
             };
             computed |= u32::from(!is_settled) << index;
             let (role, extent) = (operand.role, layout.map_or(len, |layout| layout.extent));
-            bound.operands.push(Some(Placed {
+            bound.push(Some(Placed {
                 start,
                 data_type,
                 role,

@@ -14,8 +14,8 @@ use super::layout::MOST_AXES;
 use crate::config::{Problem, Schema};
 use crate::error::{Error, Result};
 
-const MOST_OPERANDS: usize = 16;
-const MOST_SCALARS: usize = 8;
+pub(crate) const MOST_OPERANDS: usize = 16;
+pub(super) const MOST_SCALARS: usize = 8;
 const MOST_CONSTRAINTS: usize = 16;
 pub(super) const MOST_TYPE_VARIABLES: usize = 8;
 

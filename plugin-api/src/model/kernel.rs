@@ -23,6 +23,7 @@ pub enum Role {
 
 impl Role {
     /// Whether the kernel may change the argument.
+    #[inline]
     pub fn writes(self) -> bool {
         matches!(self, Self::Output | Self::InOut)
     }

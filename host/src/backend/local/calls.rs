@@ -137,23 +137,19 @@ impl Local {
         self.tables.native.is_some()
     }
 
-    #[inline]
     fn native(&self) -> Result<&abi::NativeTable> {
         offered(&self.tables.native, "native handles to lend")
     }
 
     /// Readies this thread to use the driver, and returns the driver's stream.
-    #[inline]
     pub(crate) fn enter(&self, stream: StreamHandle) -> Result<u64> {
         fetch!(self, self.native()?.enter, stream.0)
     }
 
-    #[inline]
     pub(crate) fn native_address(&self, buffer: BufferHandle) -> Result<u64> {
         fetch!(self, self.native()?.address, buffer.0)
     }
 
-    #[inline]
     pub(crate) fn leave(&self, stream: StreamHandle) -> Result<()> {
         invoke!(call, self, self.native()?.leave, stream.0)
     }

@@ -1,6 +1,7 @@
 //! The checks that `hotbay check` makes on a named op.
 
 use std::thread;
+use std::time::Duration;
 
 use super::exam::{unless_declined, unless_unsupported};
 use super::{OpRunner, agree};
@@ -12,6 +13,8 @@ use crate::sync::no_thread;
 const THREADS: usize = 4;
 /// Each thread runs each of its cases this often.
 const ROUNDS: usize = 12;
+/// Before each, it repeats the call for about this long, so that most of its time is spent in the op.
+const BURST: Duration = Duration::from_millis(3);
 /// The threads share this many cases, the largest of those that span at most this many bytes.
 const SHARED_CASES: (usize, usize) = (3, 1 << 17);
 
@@ -86,8 +89,8 @@ impl Context {
             known.iter().cycle().skip(first).take(ROUNDS * known.len()).try_for_each(
                 |(case, op, alone)| {
                     let mut staged = runner.stage_on(op.clone(), case, None, false)?;
-                    // Most of a thread's time is then spent in the op, where the threads are to meet.
-                    let got = staged.call(32).and_then(|()| staged.run(super::FILLERS[0]));
+                    let repeats = BURST.div_duration_f64(staged.time(1)?).min(1000.0) as usize;
+                    let got = staged.call(repeats).and_then(|()| staged.run(super::FILLERS[0]));
                     got.and_then(|got| agree(definition, case, [&got, alone], "on one thread"))
                         .map_err(|it| it.about(case))
                 },
