@@ -145,6 +145,22 @@ impl Catalog {
         self.entries_of(id).into_iter().filter_map(|entry| entry.verdict.clone().ok()).collect()
     }
 
+    /// Fails if `plugin` defines an op otherwise than the best build of another id that `counts`.
+    pub(crate) fn check_signatures(
+        &self,
+        plugin: &Plugin,
+        counts: impl Fn(&Plugin) -> bool,
+    ) -> crate::Result<()> {
+        let others =
+            self.ids().filter(|id| *id != plugin.manifest.id && !plugin.ops.definitions.is_empty());
+        for other in others.filter_map(|id| Some(self.candidates(id).first()?.plugin.clone())) {
+            for definition in other.ops.definitions.iter().filter(|_| counts(&other)) {
+                plugin.ops.check_agreement(definition, other.subject())?;
+            }
+        }
+        Ok(())
+    }
+
     /// What stands at `path` now, if anything does or its folder cannot be listed.
     pub(crate) fn at(&self, path: &Path) -> Option<Entry> {
         let entry = self.entries.iter().find(|entry| entry.path.as_deref() == Some(path)).cloned();

@@ -17,6 +17,7 @@ mod example;
 mod suite;
 
 use std::collections::BTreeMap;
+use std::fmt::Display;
 use std::sync::Arc;
 
 use hotbay_plugin_api::abi::CALL_INTERFACE;
@@ -55,7 +56,8 @@ pub(crate) struct Definition {
 impl Definition {
     /// An error is a clause that says what is wrong.
     fn new(source: &Value) -> Result<Self, String> {
-        let document = Document::deserialize(source).map_err(|error| error.to_string())?;
+        let document: Document =
+            serde_path_to_error::deserialize(source).map_err(|error| error.to_string())?;
         let signature = Signature::new(&document)?;
         if !(1..=MOST_EXAMPLES).contains(&document.examples.len()) {
             return Err(format!("it needs from 1 to {MOST_EXAMPLES} `examples`"));
@@ -154,6 +156,24 @@ impl Offering {
         }
         let message = format!("it has `named_ops`, but its table {CALL_INTERFACE} is missing");
         Err(Error::new(Code::ABI_MISMATCH, message, "have its entry point return that table"))
+    }
+
+    /// The host checks a call against one provider's definition, and may then pass it to any other. So this
+    /// fails if it defines the op of `other` otherwise. `owner` says where that one comes from.
+    pub(crate) fn check_agreement(
+        &self,
+        other: &Definition,
+        owner: impl Display,
+    ) -> crate::Result<()> {
+        let own = self.find(other.name());
+        let Some(part) = own.and_then(|own| own.signature.difference(&other.signature)) else {
+            return Ok(());
+        };
+        let message =
+            format!("its {part} differ from those of {owner}, which has {}", other.signature);
+        let help =
+            "give the changed op a new major version, or remove the other provider and restart";
+        Err(Error::new(Code::SIGNATURE_MISMATCH, message, help))
     }
 
     pub(crate) fn is_op_plugin(&self) -> bool {

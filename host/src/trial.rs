@@ -124,7 +124,9 @@ impl Trial<'_> {
         let shapes: Vec<_> =
             devices.flat_map(|device| &device.shapes).map(|&(case, _)| case).collect();
         let mut named = self.named.clone();
-        let has_shapes = !(shapes.is_empty() && named.shapes.is_empty() || self.budget.is_zero());
+        // A pass that is remembered says nothing of these.
+        let is_usual = shapes.is_empty() && named.shapes.is_empty() && named.references.is_empty();
+        let has_shapes = !(is_usual || self.budget.is_zero());
         if let Some(disagreement) =
             suspects.disagreement.clone().filter(|_| named.references.is_empty())
         {
@@ -167,7 +169,7 @@ impl Trial<'_> {
             (
                 Stage::NamedCase(_),
                 Ending::Failed(error) | Ending::Died(error) | Ending::Late(error),
-            ) if !op_shapes.is_empty() => {
+            ) if !op_shapes.is_empty() || *error.code() == Code::DISAGREES => {
                 let disagreement = (*error.code() == Code::DISAGREES).then(|| error.clone().into());
                 let op_shapes = op_shapes.into_iter().take(MOST_SUSPECTS).collect();
                 memory.keep_suspects(Suspects { op_shapes, disagreement, ..suspects });

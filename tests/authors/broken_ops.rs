@@ -9,6 +9,8 @@ use crate::builds::Findings;
 /// The macro of `row_sum.c` to set, its statements, the check that must fail, and words of its message.
 const DEFECTS: &[(&str, &str, &str, &str)] = &[
     ("AFTER", "if (m > 16 && m % 4) out[m * step] = 0", "shapes", "past the end of `out`"),
+    ("AFTER", "if (m % 8 == 7) out[m * step] = 0", "shapes", "past the end of `out`"),
+    ("BEFORE", "if (k > 100) { x[0] = 9; FAIL(UNSUPPORTED); }", "shapes", "and then declined"),
     ("AFTER", "if (k > 100) out[-1] = 0", "shapes", "before the start of `out`"),
     ("AFTER", "if (k > 1000) x[0] = 0", "shapes", "the input `x`"),
     ("BEFORE", "if (m > 1024) m = 1024", "shapes", "left `out` unwritten at [1024]"),

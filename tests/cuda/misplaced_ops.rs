@@ -68,6 +68,20 @@ fn its_work_is_queued_in_order_and_its_old_code_goes_only_after_that_work() {
 }
 
 #[test]
+fn a_call_that_fails_after_queueing_work_marks_its_output() {
+    let rig = Rig::simulated(json!({}));
+    let hosted = start(&rig);
+    let stream = hosted.stream();
+    let op = stream.context().op("test.scale/1", json!({})).unwrap();
+    let (x, mut out) = (stream.upload(&[1.0_f32; 4]).unwrap(), stream.alloc::<f32>(4).unwrap());
+    stream.fill(&mut out, 0.0).unwrap();
+    let failure = stream.call(&op, args![&x, &mut out, -13.0]).unwrap_err();
+    assert_eq!(stream.download(&out).unwrap_err().code(), failure.code());
+    stream.call(&op, args![&x, &mut out, 2.0]).unwrap();
+    assert_eq!(stream.download(&out).unwrap(), [2.0; 4]);
+}
+
+#[test]
 fn a_build_that_is_wrong_at_a_shape_in_use_is_refused_and_a_right_one_takes_over() {
     let rig = Rig::simulated(json!({}));
     let mut hosted = start(&rig);

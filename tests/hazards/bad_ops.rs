@@ -44,6 +44,27 @@ fn a_build_that_is_wrong_only_at_a_shape_in_use_is_refused_with_or_without_a_tri
 }
 
 #[test]
+fn a_build_that_matches_its_own_example_is_compared_though_the_op_is_not_in_use() {
+    for builder in [Site::builder, Site::builder_without_trial] {
+        let site = Site::new();
+        site.install("liba.so", &RowSum::new("a", 0).bytes());
+        let rig = OpRig::start(site, thorough(), builder);
+        for id in ["b", "a"] {
+            // `install` has nothing to compare it with, and its pass must not let it in.
+            let file = rig.site.path(format!("lib{id}.so"));
+            fs::write(
+                &file,
+                RowSum::new(id, 1).define("AFTER", "if (k > 3) out[0] += 100").bytes(),
+            )
+            .unwrap();
+            rig.site.run(&["install", file.to_str().unwrap()]).exits(0);
+            rig.refresh();
+            assert_eq!(code(&rig.refusal(id)), "disagrees");
+        }
+    }
+}
+
+#[test]
 fn a_restart_does_not_let_in_a_build_that_disagreed_but_the_operator_can() {
     let rig = OpRig::new(thorough(), |_| RowSum::new("a", 0));
     let op = rig.op();
@@ -226,13 +247,9 @@ fn a_plan_that_hangs_is_abandoned_and_the_serving_build_goes_on() {
         rig.stream.context().op(RowSum::OP, json!({ "scale": 77 })).unwrap(),
         Switch::new(&rig.site, "hang"),
     );
-    // The header copies each attribute into the plan, and so that is where this build can be made to hang.
-    let hang = format!(
-        "({{ if (n == 12 && !memcmp(from, \"{{\\\"scale\\\":77}}\", n)) while (!access({:?}, 0)) usleep(1000); __builtin_memcpy(to, from, n); }})",
-        switch.path()
-    );
+    let hang = format!("if (scale == 77) HANG_WHILE({:?})", switch.path());
     let _on = switch.on();
-    rig.site.install("liba.so", &RowSum::new("a", 1).define("COPY(to, from, n)", &hang).bytes());
+    rig.site.install("liba.so", &RowSum::new("a", 1).define("PLAN", &hang).bytes());
     let error = rig.host.reload("a").unwrap_err();
     assert!(
         *error.code() == Code::TIMEOUT && error.message().contains("preparing the named ops"),

@@ -5,7 +5,9 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, SystemTime};
 
 use hotbay::{Code, Health, State, Step};
-use hotbay_test_support::{Background, RowSum, Site, Switch, built_library, wait_until};
+use hotbay_test_support::{
+    Background, RowSum, Site, Switch, built_library, stay_in_process, wait_until,
+};
 use serde_json::json;
 
 use crate::op_rig::{OpRig, thorough};
@@ -54,7 +56,10 @@ fn priorities_come_before_age_and_the_operators_before_the_plugins() {
     let listed = rig.site.run(&["ops", "--json"]).exits(0).json();
     let ours = listed.as_array().unwrap().iter().find(|op| op["name"] == RowSum::OP).unwrap();
     assert_eq!(ours["signature"], "test.row_sum/1(x: f32[m, k], out: &mut f32[m])");
-    assert_eq!(ours["providers"][0], json!({ "plugin": "b", "memory": "host", "priority": 6 }));
+    assert_eq!(
+        ours["providers"][0],
+        json!({ "plugin": "b", "memory": "host", "priority": 6, "last_resort": false })
+    );
     assert!(
         rig.site
             .run(&["ops", "test.row_sum"])
@@ -134,6 +139,53 @@ fn a_build_that_changes_a_signature_or_drops_an_op_in_use_is_refused() {
         .set("/named_ops/0/attributes/properties/scale/description", json!("Of each sum."));
     rig.deploy("liba.so", &reworded.set("/named_ops/0/operands/1/shape", json!([" m "])));
     assert_eq!(rig.serving("a"), "1.3.0");
+}
+
+#[test]
+fn of_two_files_with_other_signatures_the_older_serves_at_every_start_and_install_refuses_the_newer()
+ {
+    let other = |id| RowSum::new(id, 0).set("/named_ops/0/constraints", json!(["k > 0"])).bytes();
+    for (older, newer) in [("a", "b"), ("b", "a")] {
+        let site = Site::new();
+        let file =
+            fs::File::open(site.install("libolder.so", &RowSum::new(older, 0).bytes())).unwrap();
+        file.set_modified(std::time::UNIX_EPOCH).unwrap();
+        fs::write(site.path("libnewer.so"), other(newer)).unwrap();
+        let refusal = site.run(&["install", "libnewer.so"]).exits(1).stderr;
+        assert!(
+            refusal.contains("its constraints differ") && refusal.contains("libolder.so"),
+            "{refusal}"
+        );
+        site.install("libnewer.so", &other(newer));
+        for _ in 0..4 {
+            let ops = site.run(&["ops", RowSum::OP, "--json"]).exits(0).json();
+            assert_eq!(ops[0]["providers"][0]["plugin"], older);
+        }
+    }
+}
+
+#[test]
+fn a_handle_that_is_opened_during_a_swap_is_never_left_with_no_provider() {
+    stay_in_process("a worker that hangs takes no other call");
+    let rig = OpRig::plain();
+    let (context, switch) = (rig.stream.context().clone(), Switch::new(&rig.site, "hang"));
+    // The new build makes its plan for the first handle slowly, and has none for the second.
+    let _first = context.op(RowSum::OP, json!({ "scale": 77 })).unwrap();
+    let plan = format!(
+        "if (scale == 77) HANG_WHILE({:?}) if (scale == 5) FAIL(UNSUPPORTED)",
+        switch.path()
+    );
+    let on = switch.on();
+    rig.site.install("liba.so", &RowSum::new("a", 1).define("PLAN", &plan).bytes());
+    let second = std::thread::scope(|scope| {
+        scope.spawn(|| rig.host.reload("a").unwrap());
+        switch.wait_for_arrival();
+        let second = Background::start(move || context.op(RowSum::OP, json!({ "scale": 5 })));
+        assert!(second.blocks());
+        drop(on);
+        second
+    });
+    assert_eq!(*second.join().unwrap_err().code(), Code::UNSUPPORTED);
 }
 
 #[test]

@@ -15,7 +15,7 @@ use super::device::Device;
 use super::direct::Entered;
 use super::needs::Feature;
 use super::provider::Plan;
-use super::queue::{Inside, Queue};
+use super::queue::{Inside, Queue, SLICE};
 use super::registry::OpCell;
 use super::submit::{OtherWork, UNBOUNDED, log};
 use crate::backend::{Access, Frame, Repeat, Space, Touch, UncheckedCall};
@@ -111,7 +111,7 @@ impl Bay {
         answer
     }
 
-    /// Marks what a call on the host has written if it failed, and otherwise clears those bytes.
+    /// Marks what a call has written if it failed, and otherwise clears those bytes.
     #[cold]
     fn mark(&self, bound: &Bound<Region>, failure: Option<&Error>) {
         let mut entries = Vec::new();
@@ -171,11 +171,16 @@ impl Bay {
         if plan.provider.offering.is_op_plugin() || op.terms.is_unchecked {
             queue.history.note_program_code(inside.submitted);
         }
-        let answer = self.run(queue, &inside, attempt)?;
-        if let Answer::Taken = answer {
+        let (bound, answer) = (attempt.frame.bound, self.run(queue, &inside, attempt));
+        if !matches!(answer, Ok(Answer::Declined(_))) {
             log(&mut inside.open.log, &work);
         }
-        Ok(answer)
+        drop(inside);
+        // It may have queued part of its work. The mark comes last, so that settling that work leaves it.
+        answer.inspect_err(|error| {
+            while !queue.is_idle_within(SLICE) {}
+            self.mark(bound, Some(error));
+        })
     }
 
     /// Lends the operands to the plan, inside the gate.

@@ -64,7 +64,7 @@ pub(crate) struct Wanted<'a> {
 #[derive(Default)]
 pub(crate) struct Registry {
     state: Mutex<State>,
-    settled: Condvar,
+    changed: Condvar,
     /// It rises with every change to the providers or their ranks.
     version: AtomicU64,
     pub(super) threads: SpareThreads,
@@ -125,6 +125,14 @@ impl Handle {
     }
 }
 
+/// Whether one of these plans will serve, however the swaps in progress end.
+fn is_secure(plans: &[Arc<Plan>], entries: &[Entry]) -> bool {
+    let has_plan =
+        |entry: &Entry| plans.iter().any(|plan| Arc::ptr_eq(&plan.provider, &entry.provider));
+    let builds = |id| entries.iter().filter(move |entry| entry.provider.id == id);
+    entries.iter().any(|entry| entry.is_serving && builds(&*entry.provider.id).all(has_plan))
+}
+
 impl Registry {
     /// One for checks, which has no scan to wait for.
     pub(crate) fn private() -> Arc<Self> {
@@ -135,14 +143,18 @@ impl Registry {
 
     pub(crate) fn settle(&self) {
         self.state.lock().is_settled = true;
-        self.settled.notify_all();
+        self.changed.notify_all();
+    }
+
+    pub(crate) fn is_settled(&self) -> bool {
+        self.state.lock().is_settled
     }
 
     /// Returns whether it had to wait.
     pub(crate) fn wait_until_settled(&self) -> bool {
         let mut state = self.state.lock();
         let was_settled = state.is_settled;
-        self.settled.wait_while(&mut state, |state| !state.is_settled);
+        self.changed.wait_while(&mut state, |state| !state.is_settled);
         !was_settled
     }
 
@@ -161,7 +173,7 @@ impl Registry {
         entries.sort_by_cached_key(|Entry { provider, rank, is_serving }| {
             let place =
                 (Reverse(rank.priority), !provider.offering.is_op_plugin(), Reverse(rank.modified));
-            (!is_serving, rank.is_unwanted, rank.is_doubted, place, provider.id.clone())
+            (rank.is_unwanted, rank.is_doubted, place, provider.id.clone(), !is_serving)
         });
         let is_gone = |provider: &Arc<Provider>| {
             entries.iter().all(|it| !Arc::ptr_eq(&it.provider, provider))
@@ -174,6 +186,7 @@ impl Registry {
             Vec::push(&mut lists, handle.relist(entries));
         }
         self.version.fetch_add(1, Release);
+        self.changed.notify_all();
         Ok(())
     }
 
@@ -189,15 +202,21 @@ impl Registry {
         // From here on, a new handle makes its own plan on this provider.
         self.change(|entries| {
             proceed()?;
-            let others = entries.iter().flat_map(|entry| &entry.provider.offering.definitions);
-            others.into_iter().try_for_each(|other| check_agreement(provider, other))?;
+            for Entry { provider: other, .. } in &*entries {
+                for definition in &other.offering.definitions {
+                    provider.offering.check_agreement(
+                        definition,
+                        format_args!("the serving \"{}\"", other.id),
+                    )?;
+                }
+            }
             entries.push(Entry { provider: provider.clone(), rank, is_serving: false });
             Ok(())
         })?;
         let cells: Vec<_> =
             self.state.lock().handles.iter().map(|(at, it)| (at, it.cell.clone())).collect();
         for (index, cell) in cells {
-            check_agreement(provider, &cell.definition)?;
+            provider.offering.check_agreement(&cell.definition, "the program's op")?;
             proceed()?;
             let plan = match provider.offers(&cell.terms.op, &cell.device, cell.terms.space) {
                 true => provider.prepare(&cell.bay, &cell.terms).map(Some),
@@ -220,7 +239,7 @@ impl Registry {
             }
             let is_replaced = |entry: &&Entry| entry.is_serving && entry.provider.id == provider.id;
             if handle.has_any(entries.iter().filter(is_replaced))
-                && !handle.has_any(entries.iter().filter(|entry| !is_replaced(entry)))
+                && !is_secure(&handle.plans, entries)
             {
                 let PlanTerms { op, attributes, .. } = &cell.terms;
                 let message =
@@ -350,6 +369,13 @@ impl Registry {
             };
             let refusal = outcomes().find_map(|(_, plan)| plan.as_ref().err().cloned());
             let refusal = refusal.filter(|_| outcomes().all(|(_, plan)| plan.is_err()));
+            let failures = prepared.iter().filter_map(|plan| plan.as_ref().err());
+            for error in
+                failures.filter(|it| refusal.is_none() && it.kind() != ErrorKind::Unsupported)
+            {
+                tracing::warn!("{op} does without one of its providers: {error}");
+            }
+            let plans: Vec<_> = prepared.into_iter().flatten().collect();
 
             let mut state = self.state.lock();
             if self.version() != version {
@@ -358,20 +384,24 @@ impl Registry {
             if let Some(refusal) = refusal {
                 return Err(refusal);
             }
+            // Its only provider may be about to give way to a build that lacks the op.
+            if !is_secure(&plans, &state.entries) {
+                self.changed.wait(&mut state);
+                continue;
+            }
             let shapes = state.shapes_for(op, space.memory());
-            let (device, bay, plans) = (device.clone(), bay.clone(), ArcSwap::default());
+            let (device, bay) = (device.clone(), bay.clone());
             let cell = Arc::new(OpCell {
                 definition,
                 attributes,
                 terms,
                 device,
-                plans,
+                plans: ArcSwap::default(),
                 shapes,
                 bay,
                 is_optional,
             });
-            let handle =
-                Handle { cell: cell.clone(), plans: prepared.into_iter().flatten().collect() };
+            let handle = Handle { cell: cell.clone(), plans };
             handle.relist(&state.entries);
             return Ok(Some((state.handles.insert(handle), cell)));
         }
@@ -399,16 +429,4 @@ impl State {
         });
         self.shapes[index].2.clone()
     }
-}
-
-/// The host checks a call against one provider's definition, and may then pass it to any other.
-fn check_agreement(provider: &Provider, other: &Definition) -> Result<()> {
-    let own = provider.offering.find(other.name());
-    let Some(part) = own.and_then(|own| own.signature.difference(&other.signature)) else {
-        return Ok(());
-    };
-    let message =
-        format!("its {part} differ from those of the op in use, which is {}", other.signature);
-    let help = "give the changed op a new major version, or remove the other provider and restart";
-    Err(Error::new(Code::SIGNATURE_MISMATCH, message, help))
 }

@@ -235,7 +235,7 @@ fn check(json: &Value) -> Result<Checked> {
     if !json.is_object() {
         return Err(bad("it is not a JSON object"));
     }
-    let manifest: Manifest = serde::Deserialize::deserialize(json).map_err(bad)?;
+    let manifest: Manifest = serde_path_to_error::deserialize(json).map_err(bad)?;
     let id = manifest.id.as_bytes();
     let plain = |c: &u8| c.is_ascii_lowercase() || c.is_ascii_digit() || b"-_".contains(c);
     if !id.first().is_some_and(u8::is_ascii_lowercase) || id.len() > 64 || !id.iter().all(plain) {

@@ -50,8 +50,10 @@ fn show(
             None => "its own devices",
         };
         out.line(format!(
-            "  provider {}, on {place}, priority {}",
-            provider.plugin, provider.priority
+            "  provider {}, on {place}, priority {}{}",
+            provider.plugin,
+            provider.priority,
+            if provider.last_resort { ", as a last resort" } else { "" }
         ));
     }
 }

@@ -186,8 +186,8 @@ impl WatchedOp {
             _ => match self.context.open(&wanted) {
                 Ok(Some(op)) if !self.is_vouched_for => op.checked().map(Some),
                 Err(error) if error.kind() == ErrorKind::Unsupported => Ok(None),
-                // The backend may be started again with no change to the providers.
-                Err(error) if error.kind() == ErrorKind::Unavailable => return Err(error),
+                // Any other trouble may pass with no change to the providers.
+                Err(error) if error.kind() != ErrorKind::Invalid => return Err(error),
                 other => other,
             },
         };
@@ -217,7 +217,7 @@ impl Stream {
         }
         let mut frame = Frame::empty(&bound);
         frame.fill(op.terms.space);
-        loop {
+        'anew: loop {
             let (plans, mut declined) = (op.plans.load(), None);
             for plan in plans.iter() {
                 match self.offer(op, plan, &mut frame)? {
@@ -225,11 +225,12 @@ impl Stream {
                     Answer::Declined(why) => declined.get_or_insert(why.about(&plan.provider.id)),
                 };
                 frame.forget_addresses();
+                // A backend's swap may have held this call back until its plans were out of date.
+                if !Arc::ptr_eq(&plans, &op.plans.load()) {
+                    continue 'anew;
+                }
             }
-            // A backend's swap may have held this call back until its plans were out of date.
-            if Arc::ptr_eq(&plans, &op.plans.load()) {
-                return Err(self.refuse(untaken(op, declined)));
-            }
+            return Err(self.refuse(untaken(op, declined)));
         }
     }
 

@@ -8,7 +8,7 @@ mod suite;
 use std::time::{Duration, Instant};
 
 use hotbay_cases::{FENCE, POISON, Strided};
-use hotbay_plugin_api::Role as Borrow;
+use hotbay_plugin_api::{ErrorKind, Role as Borrow};
 
 pub(crate) use exam::{Exam, Party, Turn};
 pub use suite::OpCheck;
@@ -126,7 +126,7 @@ impl Staged<'_> {
             workspace.buffer = Some(self.stream.upload(&vec![filler; used + GUARD])?);
         }
         drop(workspace);
-        self.call(1)?;
+        self.call(1).or_else(|error| self.check_declined(&error).and(Err(error)))?;
         let workspace = self.stream.workspace();
         if let Some(buffer) =
             workspace.buffer.as_ref().filter(|_| is_guarded && workspace.used == used)
@@ -136,6 +136,21 @@ impl Staged<'_> {
         }
         drop(workspace);
         (0..self.slots.len()).map(|index| self.written(index)).collect()
+    }
+
+    /// A call that is declined goes to the next provider, which must find the operands as they were.
+    fn check_declined(&self, error: &Error) -> Result<()> {
+        let slots =
+            self.slots.iter().enumerate().filter(|_| error.kind() == ErrorKind::Unsupported);
+        for (index, slot) in slots.filter_map(|(index, slot)| Some((index, slot.as_ref()?))) {
+            if self.stream.download(&slot.buffer)? != slot.before {
+                return Err(wrong(format!(
+                    "it wrote to `{}`, and then declined the call",
+                    self.name(index)
+                )));
+            }
+        }
+        Ok(())
     }
 
     fn name(&self, index: usize) -> &str {

@@ -95,6 +95,10 @@ impl Example {
             .map(|values| values.get(&operand.name).map(|it| flatten(it, data_type)).transpose());
         let (given, expected) = (given?, expected?);
         let shapes = [&given, &expected].map(|it| it.as_ref().map(|(shape, _)| shape));
+        if shapes == [None; 2] && !operand.is_optional {
+            let key = if operand.role == Role::Output { "expected" } else { "given" };
+            return Err(format!("is missing from `{key}`"));
+        }
         if operand.role == Role::InOut && shapes[0] != shapes[1] {
             return Err("must be both given and expected, in one shape".to_owned());
         }

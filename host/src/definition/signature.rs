@@ -165,6 +165,24 @@ impl Signature {
         }
         at_most(variables.len(), MOST_VARIABLES, "axes and integer attributes")?;
 
+        // A misspelt attribute must not silently get its default.
+        let mut attributes = attributes.clone();
+        if let Some(schema) =
+            attributes.as_object_mut().filter(|it| !it.contains_key("unevaluatedProperties"))
+        {
+            schema.entry("additionalProperties").or_insert(false.into());
+        }
+        let schema = Schema::new(&attributes).map_err(|why| format!("in `attributes`, {why}"))?;
+        let mut problems = schema.apply(&mut Value::Object(Default::default()), Path::new(""), "");
+        // Those at the top are about attributes that have no default.
+        problems.retain(|problem| !problem.at.is_empty());
+        if !problems.is_empty() {
+            return Err(format!(
+                "a default in `attributes` is wrong: {}",
+                Problem::refusal(&problems).message()
+            ));
+        }
+
         let mut signature = Self {
             name: name.clone(),
             operands: Vec::new(),
@@ -173,8 +191,8 @@ impl Signature {
             types: types.clone().into_iter().collect(),
             variables,
             attribute_count,
-            attributes: Schema::new(attributes).map_err(|why| format!("in `attributes`, {why}"))?,
-            bare_attributes: bare(attributes),
+            attributes: schema,
+            bare_attributes: bare(&attributes),
         };
         signature.operands =
             operands.iter().map(|it| signature.operand(it)).collect::<Result<_, _>>()?;
@@ -207,11 +225,13 @@ impl Signature {
         let OperandText { name, role, data_type, shape, optional, indices } = text;
         at_most(shape.len(), MOST_AXES, &format!("axes in `{name}`"))?;
         let variable = self.types.iter().position(|(variable, _)| variable == data_type);
-        let element =
-            (type_named(data_type).map(Element::Fixed).or(variable.map(Element::Variable)))
-                .ok_or_else(|| {
-                    format!("the type {data_type:?} of `{name}` is no type and not among `types`")
-                })?;
+        let element = (type_named(data_type)
+            .map(Element::Fixed)
+            .or(variable.map(Element::Variable)))
+        .ok_or_else(|| {
+            let all = DataType::ALL.iter().map(|it| it.name()).collect::<Vec<_>>().join(", ");
+            format!("the type {data_type:?} of `{name}` is not among `types`, nor any of {all}")
+        })?;
         if indices.is_some()
             && (*role == Role::Output || self.choices(element).iter().any(|it| it.is_float()))
         {

@@ -17,8 +17,9 @@ pub(crate) enum Purpose {
     EmptyAxes,
 }
 
-/// An axis takes each of these lengths in turn, or the next that the constraints allow.
-const LENGTHS: [i64; 6] = [1, 3, 17, 64, 131, 1100];
+/// An axis takes each of these lengths in turn, or the next that the constraints allow. They leave every
+/// remainder of a vector of eight.
+const LENGTHS: [i64; 9] = [1, 2, 7, 17, 30, 45, 64, 131, 1100];
 /// The lengths that the other axes may take meanwhile, if not their example's.
 const OTHER_LENGTHS: [i64; 12] = [1, 2, 3, 4, 5, 7, 8, 12, 16, 32, 33, 64];
 const ATTEMPTS: u64 = 192;

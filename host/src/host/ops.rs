@@ -32,6 +32,8 @@ pub struct OpProvider {
     pub memory: Option<OpMemory>,
     /// The operator's priority for it, or else its own.
     pub priority: i32,
+    /// It is unhealthy or quarantined, so it gets only the calls that no other takes.
+    pub last_resort: bool,
 }
 
 impl Host {
@@ -53,7 +55,12 @@ impl Host {
                     providers: Vec::new(),
                 });
                 let (plugin, memory) = (provider.id.clone(), provider.offering.memory);
-                listing.providers.push(OpProvider { plugin, memory, priority: rank.priority });
+                listing.providers.push(OpProvider {
+                    plugin,
+                    memory,
+                    priority: rank.priority,
+                    last_resort: rank.is_doubted,
+                });
             }
         }
         all.into_values().collect()

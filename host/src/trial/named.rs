@@ -98,7 +98,7 @@ impl Child {
         }
     }
 
-    /// The program's shapes go first, with half of the budget. The made-up cases have the rest.
+    /// The comparisons go first, with half of the budget. The checks on made-up cases have the rest.
     fn try_ops(&self, candidate: Party, findings: &mut Findings) -> Result<()> {
         let (request, announce) = (&self.request, &|turn: Turn| self.announce(turn));
         candidate.check_examples(announce)?;
@@ -114,9 +114,10 @@ impl Child {
             Exam { deadline, most_bytes: MOST_BYTES, announce, omitted: Omitted::default() };
 
         // The cases that only the build being replaced is known to take.
-        let mut lost = Vec::new();
+        let (mut lost, mut compared) = (Vec::new(), Vec::new());
         for (index, build) in request.named.references.iter().enumerate() {
-            if cases.is_empty() && lost.is_empty() {
+            let is_all_compared = compared.len() == candidate.guest.offering.definitions.len();
+            if cases.is_empty() && lost.is_empty() && is_all_compared {
                 break;
             }
             self.reach(Stage::Reference);
@@ -124,7 +125,10 @@ impl Child {
             let Some(party) = reference.party(memory, Some(candidate.ground)) else { continue };
             exam.drop_taken(party, &mut lost)?;
             let mut declined = Vec::new();
-            if let Some(failure) = exam.compare([candidate, party], &mut cases, &mut declined)? {
+            let in_use_failure = exam.compare([candidate, party], &mut cases, &mut declined)?;
+            if let Some(failure) =
+                in_use_failure.or(exam.compare_suites([candidate, party], &mut compared)?)
+            {
                 findings.uncompared = Some(failure.into());
             }
             lost.extend(declined.into_iter().filter(|_| build.id == request.id));

@@ -1,21 +1,14 @@
 // An op plugin for tests: `test.row_sum/1` sets out[i] to `scale` times the sum of row i of x.
 //
-// A test gives it MANIFEST, and may give it statements to run BEFORE and AFTER the work, and in place of
-// the STORE of one result, or of the header's each COPY.
+// A test gives it MANIFEST, and may give it statements to run BEFORE and AFTER the work, in place of
+// the STORE of one result, and when a PLAN is made.
 
 #include <math.h>
 #include <pthread.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
-
-#ifdef COPY
-#define memcpy COPY
-#endif
-
-#include "hotbay_op.h"
-
-HOTBAY_MANIFEST(MANIFEST);
 
 #ifndef BEFORE
 #define BEFORE
@@ -37,6 +30,15 @@ HOTBAY_MANIFEST(MANIFEST);
         fputc('.', reached), fclose(reached); \
         while (EXISTS(file)) usleep(1000); \
     }
+
+// The header allocates only when it makes a plan.
+#ifdef PLAN
+#define malloc(size) (__extension__({ double scale = hotbay_attribute(request, "scale"); PLAN; malloc(size); }))
+#endif
+
+#include "hotbay_op.h"
+
+HOTBAY_MANIFEST(MANIFEST);
 
 static uint64_t workspace(const HotbayOp *op, const HotbayCall *call) {
     return call->operands[0].shape[0] * sizeof(double);

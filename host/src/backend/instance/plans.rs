@@ -2,8 +2,12 @@
 
 use hotbay_cpu_backend::SpareThreads;
 
-use super::{Home, Instance, forward, if_isolated};
-use crate::backend::frame::{Frame, PlanTerms, Threads};
+#[cfg(unix)]
+use super::if_isolated;
+use super::{Home, Instance, forward};
+#[cfg(unix)]
+use crate::backend::frame::Threads;
+use crate::backend::frame::{Frame, PlanTerms};
 use crate::backend::handles::{Place, PlanHandle};
 use crate::error::Result;
 

@@ -75,13 +75,15 @@ pub fn steady(rig: Option<&Rig>, repeats: i64, cycle: impl Fn() -> Checked) -> C
         Checked::Ok([heap, space, threads, files, -(free as i64)])
     };
     let (mut last, mut least) = (spell()?, [i64::MAX; GAUGES.len()]);
-    for _ in 0..SPELLS {
+    for spells in 1.. {
         let now = spell()?;
         least = std::array::from_fn(|gauge| least[gauge].min(now[gauge] - last[gauge]));
         last = now;
-    }
-    for ((what, floor), growth) in GAUGES.into_iter().zip(least) {
-        ensure!(growth < floor * repeats, "each leaves {} {what} behind", growth / repeats);
+        // The heap is judged last and given longer, since it also grows while the allocator's caches fill.
+        let mut gauges = (1..GAUGES.len()).chain([0]);
+        let Some(gauge) = gauges.find(|&it| least[it] >= GAUGES[it].1 * repeats) else { break };
+        let most = if gauge == 0 { 4 * SPELLS } else { SPELLS };
+        ensure!(spells < most, "each leaves {} {} behind", least[gauge] / repeats, GAUGES[gauge].0);
     }
     Ok(())
 }

@@ -1,5 +1,5 @@
 //! What a new build's named ops must pass: their examples, made-up cases, and a comparison with the
-//! providers that serve, on the shapes in use.
+//! providers that serve.
 
 use std::time::Instant;
 
@@ -119,6 +119,25 @@ impl Exam<'_> {
             }
             Ok(())
         })
+    }
+
+    /// [`compare`](Self::compare), on the examples and the made-up cases of each op that both define. An op
+    /// in `done` is left out, and the others are added to it.
+    pub(crate) fn compare_suites(
+        &mut self,
+        parties @ [candidate, reference]: [Party; 2],
+        done: &mut Vec<String>,
+    ) -> Result<Option<Error>> {
+        let mut cases = Vec::new();
+        for definition in &reference.guest.offering.definitions {
+            let name = definition.name().to_owned();
+            if candidate.guest.offering.find(&name).is_some() && !done.contains(&name) {
+                cases.extend(definition.examples.iter().map(|example| example.case.clone()));
+                cases.extend(definition.suite(Purpose::Shapes));
+                done.push(name);
+            }
+        }
+        self.compare(parties, &mut cases, &mut Vec::new())
     }
 
     /// Compares the candidate with a provider that serves, on those `cases` that this reference takes, and

@@ -84,6 +84,10 @@ impl Builder {
         if let Some(reason) = quarantine.reason(&candidate) {
             return Err(reason);
         }
+        if !plugin.ops.definitions.is_empty() {
+            let catalog = Catalog::new(&mut Default::default(), &[], &settings);
+            catalog.check_signatures(&plugin, |_| true).map_err(|it| it.about(file.display()))?;
+        }
         let id = &plugin.manifest.id;
         let dir = destination(&settings)?;
         let name = file.file_name().filter(|_| plugin.is_bundle() || is_library(file));

@@ -56,7 +56,7 @@ impl OpVetting {
             announce: &|_| {},
             omitted: Omitted::default(),
         };
-        let (mut warnings, mut lost) = (Vec::new(), Vec::new());
+        let (mut warnings, mut lost, mut done) = (Vec::new(), Vec::new(), Vec::new());
         for (provider, _) in self.shared.ops.serving() {
             let is_reference = self.terms.compared_with.contains(&provider.id);
             if !is_reference || provider.offering.memory.is_some_and(|own| Some(own) != memory) {
@@ -68,7 +68,9 @@ impl OpVetting {
             let compared =
                 self.shared.board.with_party(&guest, (memory, self.limit), |reference| {
                     exam.drop_taken(reference, &mut lost)?;
-                    Ok(exam.compare([candidate, reference], &mut cases, &mut declined))
+                    let parties = [candidate, reference];
+                    let in_use = exam.compare(parties, &mut cases, &mut declined);
+                    Ok(in_use.and_then(|it| Ok(it.or(exam.compare_suites(parties, &mut done)?))))
                 });
             // A backend that has no device for this memory is no reference.
             warnings.extend(compared.unwrap_or(Ok(None))?.as_ref().map(uncompared));

@@ -263,7 +263,8 @@ impl Vetting {
         if !runs_examples && self.program_check.is_none() {
             return Ok(());
         }
-        let is_replacing = serving.is_some() || !named.shapes.is_empty();
+        let is_replacing =
+            serving.is_some() || !named.shapes.is_empty() || !named.compared_with.is_empty();
         ops.on_ground(own, |party| {
             if runs_examples {
                 party.check_examples(&|_| drop(watch.proceed()))?;

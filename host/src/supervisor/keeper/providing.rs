@@ -6,7 +6,7 @@ use hotbay_plugin_api::Health;
 
 use super::Keeper;
 use crate::bay::{Provider, Rank};
-use crate::catalog::Candidate;
+use crate::catalog::{Candidate, Plugin};
 use crate::error::Result;
 use crate::observe::EventKind;
 use crate::supervisor::generation::Generation;
@@ -60,6 +60,13 @@ impl Keeper {
         let has_ops = |it: &Generation| !it.candidate.plugin.ops.definitions.is_empty();
         if !has_ops(next) && !self.current.as_ref().is_some_and(has_ops) {
             return Ok(None);
+        }
+        // At a start the older file wins, as it did when the newer one arrived.
+        let own = &next.candidate.plugin;
+        if !self.shared.ops.is_settled() {
+            let is_older =
+                |it: &Plugin| (it.modified, &it.manifest.id) < (own.modified, &own.manifest.id);
+            self.catalog.check_signatures(own, is_older)?;
         }
         let provider = self.bay.provider(&self.id, &next.candidate.plugin.ops, next.guard());
         let (registry, rank, own) = (self.shared.ops.clone(), self.rank(next), provider.clone());

@@ -71,7 +71,12 @@ impl Keeper {
                     || is_removed && candidate.plugin.rank() <= current.plugin.rank()
                     || current.has_code_of(candidate) && current.config == candidate.config
             });
-        let mut rivals = registry.serving();
+        // During the first scan, which provider serves is only a matter of which started first.
+        let mut rivals = if registry.is_settled() || !shapes.is_empty() {
+            registry.serving()
+        } else {
+            Vec::new()
+        };
         rivals.retain(|(provider, rank)| {
             let is_rival =
                 offering.definitions.iter().any(|it| provider.offering.find(it.name()).is_some());
