@@ -9,6 +9,7 @@ DIR holds release builds (default: target/release). It needs NumPy and threadpoo
 import argparse
 import json
 import os
+import re
 import shutil
 import statistics
 import subprocess
@@ -27,6 +28,11 @@ from threadpoolctl import threadpool_info  # type: ignore[import-untyped]
 Job = Callable[[], object]
 Row = dict[str, float]
 MATMULS = [f"matmul-f{bits}-{side}" for bits in (32, 64) for side in (64, 256, 1024, 2048)]
+WEIGHTS = ("576x576", "576x3072", "4096x4096", "576x49152")
+SHAPES = [f"{m}x{kn}{t}" for kn in WEIGHTS for m in (1, 2, 4, 8, 32, 256) for t in ("", "-t")]
+SHAPES += ["9of1x64x512-t", "9of1x512x64", "9of128x64x128-t", "9of128x128x64"]
+SHAPES += ["384of24x32x24-t", "384of24x24x32"]
+TYPES = ("f32", "bf16", "f16", "i8")
 # OpenBLAS's threads spin for a while after a call, and would take a core from hotbay.
 SETTLE_SECONDS = 0.3
 
@@ -37,6 +43,12 @@ def numpy_job(name: str) -> Job:
     if name in MATMULS:
         _, kind, side = name.split("-")
         a, b, c = generator.uniform(-2, 2, (3, int(side), int(side))).astype(f"float{kind[1:]}")
+        return lambda: np.matmul(a, b, out=c)
+    if name in SHAPES:
+        *batch, m, k, n = map(int, re.findall(r"\d+", name))
+        a, c = (generator.random((*batch, m, cols), np.float32) for cols in (k, n))
+        b = generator.random((*batch, k, n), np.float32)
+        b = np.ascontiguousarray(b.mT).mT if name.endswith("-t") else b
         return lambda: np.matmul(a, b, out=c)
     x, y = (generator.uniform(-2, 2, 1 << 24).astype(np.float32) for _ in range(2))
     return x.sum if name == "sum-f32-16m" else lambda: np.float32(1.5) * x + np.tanh(y)
@@ -89,6 +101,25 @@ def against_numpy(builds: Path, plugin: str, name: str, rounds: int) -> float:
     return show(name, "NumPy", pairs)
 
 
+def product_against_numpy(builds: Path, shape: str, rounds: int) -> None:
+    """Compares a product in each type with NumPy's in f32, and one row with the read bandwidth."""
+    job, names = numpy_job(shape), [f"product-{kind}-{shape}" for kind in TYPES]
+    peer = ["read-bandwidth"] if re.match(r"1x(4096|576x49152)", shape) else []
+    runs = [(bench(builds, "cpu", names + peer), median_seconds(job)) for _ in range(rounds)]
+    line = f"{shape:18} NumPy {statistics.median(theirs for _, theirs in runs) * 1e6:9.1f} us"
+    for kind, name in zip(TYPES, names, strict=True):
+        ratio = statistics.median(theirs / rows[name]["median_seconds"] for rows, theirs in runs)
+        line += f"  {kind} {ratio:5.2f}"
+        if peer:
+            share = statistics.median(rate(rows[name]) / rate(rows[peer[0]]) for rows, _ in runs)
+            line += f" ({share:.2f} of the bandwidth)"
+    print(line, flush=True)
+
+
+def rate(row: Row) -> float:
+    return row["bytes"] / row["median_seconds"]
+
+
 def against_own(builds: Path, name: str, peer: str, rounds: int) -> None:
     """Compares two rows of one run. The peer's time is scaled to the same number of bytes."""
     pairs = []
@@ -114,6 +145,9 @@ def main() -> None:
     ratios = [against_numpy(builds, "cpu", name, rounds) for name in MATMULS if only in name]
     if ratios:
         print(f"matmul, geometric mean: {statistics.geometric_mean(ratios):.2f}")
+    for shape in SHAPES:
+        if only in f"product-{shape}":
+            product_against_numpy(builds, shape, rounds)
     for name in ("sum-f32-16m", "map-f32-16m"):
         if only in name:
             against_numpy(builds, "cpu", name, rounds)
@@ -122,6 +156,9 @@ def main() -> None:
         ("copy-256mib", "memory-bandwidth"),
         ("call-host", "call-bare"),
         ("call-host-2-threads", "call-host"),
+        ("call-named", "call-host"),
+        ("token-beside-prompt", "token-alone"),
+        ("linear-token-beside-prompt", "linear-token-alone"),
         ("swap-pause-4gib", "swap-pause-4mib"),
     ):
         if only in name:

@@ -28,7 +28,7 @@ pub use problem::{Operand, Problem};
 pub use product::{Product, Scale};
 pub use random::noise;
 pub use strided::Strided;
-pub use suite::{exact_cases, large_product, random_case, real_cases};
+pub use suite::{NARROW_PRODUCT, exact_cases, large_product, random_case, real_cases};
 
 /// A byte that makes a NaN in every floating-point type, so that reading it spoils a result.
 pub const POISON: u8 = 0xff;

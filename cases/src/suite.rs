@@ -210,6 +210,9 @@ fn family(op: &OpName) -> Option<Family> {
     families.into_iter().find(|(name, _)| name == op).map(|(_, family)| family)
 }
 
+/// A product of these types is the one pair that programs know beyond the usual ones. A backend may lack it.
+pub const NARROW_PRODUCT: Types = (DataType::I8, DataType::I32);
+
 /// The cases of [`Values::Exact`], whose judging is quick. A float never becomes an integer, nor an
 /// integer a float, nor a float a narrower one: such types have no such cases.
 pub fn exact_cases(op: &OpName, types @ (input, output): Types) -> Vec<Case> {

@@ -55,6 +55,7 @@ mod slow_rebuilds;
 mod spoilt_trials;
 mod staging;
 mod stalled_runtimes;
+mod starved_streams;
 mod stranded_waits;
 mod stray_workers;
 mod swapped_workers;
@@ -64,6 +65,7 @@ mod wrong_arithmetic;
 mod wrong_attention;
 mod wrong_builds;
 mod wrong_calls;
+mod wrong_linear;
 
 use hotbay::{Host, Kernel, KernelSource, PluginStatus, Stream};
 use hotbay_test_support::{Events, Fixture, Site, Switch, signal, stream_on};

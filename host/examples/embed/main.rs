@@ -7,24 +7,25 @@
 //! Type some lines, and replace a plugin meanwhile. Nothing here handles that: the weights stay on
 //! the device, and the next line runs on the new build.
 
+#[path = "../common/files.rs"]
 mod files;
+#[path = "../common/hosting.rs"]
+mod hosting;
 mod kernels;
 mod model;
 mod weights;
 
-use std::io::{self, BufRead, ErrorKind::BrokenPipe, Write};
-use std::path::PathBuf;
+use std::io::{self, BufRead, Write};
 use std::process::ExitCode;
 use std::sync::mpsc::{self, Receiver};
 use std::thread;
 
 use clap::Parser;
-use hotbay::{Criteria, DataType, EventKind, Host, Language, OpName};
 
+use hosting::Result;
 use model::Model;
 
-type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
-
+const MODEL: &str = "sentence-transformers/all-MiniLM-L6-v2";
 /// The most lines that are embedded before any of them is answered.
 const LINES_AT_ONCE: usize = 256;
 const MATCHES: usize = 3;
@@ -33,15 +34,8 @@ const MATCHES: usize = 3;
 /// line's first 256 tokens count.
 #[derive(Parser)]
 struct Args {
-    /// A folder with config.json, tokenizer.json and model.safetensors [default: download them]
-    #[arg(long, value_name = "DIR")]
-    model: Option<PathBuf>,
-    /// A plugins directory to follow; repeatable
-    #[arg(long, value_name = "DIR")]
-    plugins: Vec<PathBuf>,
-    /// The device, such as cpu:0 [default: the best]
-    #[arg(long, value_name = "ID")]
-    device: Option<String>,
+    #[command(flatten)]
+    common: hosting::Args,
     /// Print each line's embedding instead, as a JSON array
     #[arg(long)]
     json: bool,
@@ -49,32 +43,14 @@ struct Args {
 
 fn main() -> ExitCode {
     hotbay::probe_hook();
-    let Err(error) = run(Args::parse()) else { return ExitCode::SUCCESS };
-    if error.downcast_ref().is_some_and(|error: &io::Error| error.kind() == BrokenPipe) {
-        return ExitCode::SUCCESS;
-    }
-    eprintln!("error: {error:#}");
-    ExitCode::FAILURE
+    hosting::exit_code(run(Args::parse()))
 }
 
 fn run(args: Args) -> Result<()> {
-    let folder = args.model.map_or_else(files::download, Ok)?;
-
-    let builder = args.plugins.iter().fold(Host::builder(), |builder, dir| builder.plugin_dir(dir));
-    let news = builder.subscribe().filter(|event| {
-        matches!(event.kind, EventKind::Swapped(_)) || event.kind.error().is_some()
-    });
-    thread::spawn(|| news.for_each(|event| eprintln!("{event}")));
-    let host = builder.watch(true).start()?;
-
-    let needs =
-        Criteria::new().data_type(DataType::F32).op(OpName::MATMUL).language(Language::PORTABLE);
-    let device = match &args.device {
-        Some(id) => host.accelerators().by_id(id)?,
-        None => host.accelerators().select(&needs)?,
-    };
-    let model = Model::load(&folder, device.create_context()?.create_stream()?)?;
-    eprintln!("ready on {} ({})", device.id(), device.name());
+    let folder = files::Folder::find(MODEL, args.common.model.as_deref())?;
+    let (_host, stream) = args.common.start()?;
+    let model = Model::load(&folder, stream)?;
+    eprintln!("ready");
 
     let (input, mut out, mut earlier) = (read_lines(), io::stdout().lock(), Vec::new());
     while let Ok(first) = input.recv() {

@@ -1,8 +1,6 @@
 //! The encoder: from sentences to embeddings. Activations are matrices with a row for each token.
 
-use std::path::Path;
-
-use hotbay::{Buffer, Matmul, Stream, args};
+use hotbay::{Arg, Buffer, Matmul, Stream, WatchedOp, args};
 use tokenizers::{Encoding, Tokenizer, TruncationParams};
 
 use crate::kernels::Kernels;
@@ -19,6 +17,7 @@ pub struct Model {
     weights: Weights,
     kernels: Kernels,
     stream: Stream,
+    linear: WatchedOp,
 }
 
 /// Sentences that are padded to one length.
@@ -29,19 +28,19 @@ struct Batch {
 }
 
 impl Model {
-    pub fn load(folder: &Path, stream: Stream) -> Result<Self> {
+    pub fn load(folder: &files::Folder, stream: Stream) -> Result<Self> {
         let config: Config =
-            files::read(folder, files::CONFIG, |file| Ok(serde_json::from_slice(file)?))?;
-        let mut tokenizer =
-            files::read(folder, files::TOKENIZER, |file| Tokenizer::from_bytes(file))?;
+            folder.read(files::CONFIG, |file| Ok(serde_json::from_slice(file)?))?;
+        let mut tokenizer = folder.read(files::TOKENIZER, |file| Tokenizer::from_bytes(file))?;
         let truncation = TruncationParams { max_length: MOST_TOKENS, ..Default::default() };
         tokenizer.with_padding(None).with_truncation(Some(truncation))?;
         let weights =
-            files::read(folder, files::WEIGHTS, |file| Weights::upload(file, &config, &stream))?;
+            folder.read(files::WEIGHTS, |file| Weights::upload(file, &config, &stream))?;
         // SAFETY: the weights have the config's shapes, `embed_batch` checks the tokens against
         // them, and every other table is allocated here with an element for each row.
         let kernels = unsafe { Kernels::compile(stream.context()) }?;
-        Ok(Self { tokenizer, config, weights, kernels, stream })
+        let linear = stream.context().watch_op("hotbay.linear/1", serde_json::Value::Null);
+        Ok(Self { tokenizer, config, weights, kernels, stream, linear })
     }
 
     /// An embedding of length 1 for each sentence.
@@ -76,7 +75,6 @@ impl Model {
         }
         let (ids, batch) = (stream.upload(&ids)?, Batch { lengths: stream.upload(&lengths)?, len });
 
-        // Everything from here to the download is only queued.
         let mut x = stream.alloc(ids.len() * config.hidden_size)?;
         let Weights { words, positions, segments, .. } = weights;
         let tables = args![len as i64, &ids, words, positions, segments, &mut x];
@@ -100,6 +98,11 @@ impl Model {
         let (inputs, outputs) = (weight.len() / bias.len(), bias.len());
         let tokens = x.len() / inputs;
         let mut y = self.stream.alloc::<f32>(tokens * outputs)?;
+        if let Some(op) = self.linear.get()? {
+            self.stream
+                .call(&op, args![x.shaped([tokens, inputs])?, weight, Arg::none(), bias, &mut y])?;
+            return Ok(y);
+        }
         self.stream.matmul(
             Matmul::new(tokens, inputs, outputs).transpose_b(),
             x,

@@ -25,10 +25,11 @@ pub(crate) struct Needs {
     ops: [AtomicU64; OpKind::ALL.len()],
 }
 
-/// An op's output has its input's type, or the type that this widens to.
+/// An op's output has its input's type, or the type that this widens to, or is i32 from i8.
 #[inline(always)]
 fn types_bit(Types { input, output }: Types) -> u64 {
-    1 << (2 * input.code() + u32::from(output != input))
+    let is_narrow = input == DataType::I8 && output == DataType::I32;
+    1 << (3 * input.code() + u32::from(output != input) + u32::from(is_narrow))
 }
 
 #[inline(always)]
@@ -62,7 +63,8 @@ impl Needs {
             let used = self.ops[kind as usize].load(Relaxed);
             let pairs = DataType::ALL
                 .iter()
-                .flat_map(|&input| [input, input.widened()].map(|output| Types { input, output }));
+                .flat_map(|&input| [input, input.widened()].map(|output| Types { input, output }))
+                .chain([Types { input: DataType::I8, output: DataType::I32 }]);
             pairs.filter(move |&types| used & types_bit(types) != 0).map(move |types| (kind, types))
         })
     }

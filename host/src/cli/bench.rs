@@ -4,11 +4,14 @@ mod arrays;
 mod calls;
 mod clock;
 mod figure;
+mod memory;
 mod named;
+mod products;
 mod recovery;
 mod requests;
 mod start;
 mod swaps;
+mod tokens;
 
 use std::path::PathBuf;
 
@@ -17,10 +20,13 @@ use hotbay::{Accelerator, Builder, Code, Error, ErrorKind, Host, PluginStatus, R
 use crate::output::{Output, Progress};
 use crate::{Common, Outcome};
 use figure::{Figure, Line, Work};
+use products::Product;
 
-type Benchmark = fn(&Setting) -> Result<Figure>;
+type Benchmark = dyn Fn(&Setting) -> Result<Figure>;
+type Plain = fn(&Setting) -> Result<Figure>;
 
-const BENCHMARKS: [(&str, Benchmark); 29] = [
+/// The many [`Product`]s come after these, and run only when they are asked for.
+const BENCHMARKS: [(&str, Plain); 34] = [
     ("call-bare", calls::bare),
     ("call-host", |setting| calls::hosted(setting, 1)),
     ("call-named", named::call),
@@ -46,7 +52,12 @@ const BENCHMARKS: [(&str, Benchmark); 29] = [
     ("launch-and-wait", |setting| arrays::map(setting, 1)),
     ("axpy-f32-16m", |setting| arrays::axpy(setting, 1 << 24)),
     ("copy-256mib", |setting| arrays::copy(setting, 256 << 20)),
-    ("memory-bandwidth", |setting| arrays::memcpy(setting, 256 << 20)),
+    ("memory-bandwidth", |setting| memory::copy(setting, 256 << 20)),
+    ("read-bandwidth", |setting| memory::read(setting, 256 << 20)),
+    ("token-alone", |setting| tokens::token(setting, false, false)),
+    ("token-beside-prompt", |setting| tokens::token(setting, false, true)),
+    ("linear-token-alone", |setting| tokens::token(setting, true, false)),
+    ("linear-token-beside-prompt", |setting| tokens::token(setting, true, true)),
     ("start-warm", start::warm),
     ("recovery-64mib", |setting| recovery::after_kill(setting, 64 << 20)),
     ("recovery-4gib", |setting| recovery::after_kill(setting, 4 << 30)),
@@ -116,9 +127,27 @@ fn ensure_right(is_right: bool, what: &str) -> Result<()> {
     if is_right { Ok(()) } else { Err(wrong()) }
 }
 
-fn is_chosen(name: &str, text: &str) -> bool {
-    let is_a_name = BENCHMARKS.iter().any(|(name, _)| *name == text);
-    if is_a_name { name == text } else { name.contains(text) }
+/// The benchmarks that `--only` asks for, or else the usual ones.
+fn choose(only: &[String], is_isolated: bool) -> Result<Vec<(String, Box<Benchmark>)>> {
+    let mut all: Vec<(String, Box<Benchmark>)> = Vec::new();
+    all.extend(BENCHMARKS.map(|(name, run)| (name.to_owned(), Box::new(run) as _)));
+    for product in Product::all().filter(|_| !only.is_empty()) {
+        all.push((product.to_string(), Box::new(move |setting| product.run(setting))));
+    }
+    if let Some(text) = only.iter().find(|text| all.iter().all(|(name, _)| !name.contains(*text))) {
+        let names = BENCHMARKS.map(|(name, _)| name).join(", ");
+        let others = "and those like product-f32-1x576x3072";
+        let message = format!("no benchmark's name contains {text:?}; they are {names}, {others}");
+        return Err(Error::new(Code::INVALID_ARGUMENT, message, crate::USAGE));
+    }
+    let parts: Vec<_> =
+        only.iter().filter(|text| all.iter().all(|(name, _)| name != *text)).collect();
+    all.retain(|(name, _)| {
+        let is_usual = is_isolated || !name.starts_with("recovery");
+        only.contains(name)
+            || is_usual && (only.is_empty() || parts.iter().any(|it| name.contains(*it)))
+    });
+    Ok(all)
 }
 
 fn select(builder: Builder, args: &Args) -> Result<(Host, Accelerator)> {
@@ -132,31 +161,21 @@ pub fn run(common: &Common, args: &Args, out: &Output) -> Outcome {
     if args.child {
         return start::child(common, args, out);
     }
-    if let Some(text) =
-        args.only.iter().find(|text| !BENCHMARKS.iter().any(|(name, _)| is_chosen(name, text)))
-    {
-        let names = BENCHMARKS.map(|(name, _)| name).join(", ");
-        let message = format!("no benchmark's name contains {text:?}; they are {names}");
-        return Err(Error::new(Code::INVALID_ARGUMENT, message, crate::USAGE));
-    }
+    let chosen = choose(&args.only, common.isolate)?;
     let setting = Setting::start(common, common.builder(), args)?;
     let plain = Common { isolate: false, ..common.clone() };
     let peer = common.isolate.then(|| Setting::start(&plain, plain.builder().isolate(false), args));
     let (peer, progress, mut results) = (peer.transpose()?, Progress::new(), Vec::new());
-    for (name, benchmark) in BENCHMARKS {
-        let is_usual = common.isolate || !name.starts_with("recovery");
-        let is_asked = |text: &String| if is_usual { is_chosen(name, text) } else { text == name };
-        if (args.only.is_empty() && is_usual) || args.only.iter().any(is_asked) {
-            progress.show(name);
-            match measure(name, benchmark, &setting, peer.as_ref()) {
-                Ok(line) => results.push(line),
-                Err(error) if is_beyond_the_device(&error) => {
-                    tracing::warn!("{name} was left out: {}", error.message());
-                }
-                Err(error) => {
-                    let message = format!("{name}: {}", error.message());
-                    return Err(Error::new(error.code().clone(), message, error.help()));
-                }
+    for (name, benchmark) in &chosen {
+        progress.show(name);
+        match measure(name, benchmark, &setting, peer.as_ref()) {
+            Ok(line) => results.push(line),
+            Err(error) if is_beyond_the_device(&error) => {
+                tracing::warn!("{name} was left out: {}", error.message());
+            }
+            Err(error) => {
+                let message = format!("{name}: {}", error.message());
+                return Err(Error::new(error.code().clone(), message, error.help()));
             }
         }
     }
@@ -171,20 +190,24 @@ pub fn run(common: &Common, args: &Args, out: &Output) -> Outcome {
 
 /// Runs a benchmark on `setting`, and in turns on the `peer` that is not isolated, if there is one.
 fn measure(
-    name: &'static str,
-    benchmark: Benchmark,
+    name: &str,
+    benchmark: &Benchmark,
     setting: &Setting,
     peer: Option<&Setting>,
 ) -> Result<Line> {
     let Some(peer) = peer.filter(|_| !name.starts_with("recovery")) else {
-        return Ok(Line { name, figure: benchmark(setting)?, in_process: None });
+        return Ok(Line { name: name.to_owned(), figure: benchmark(setting)?, in_process: None });
     };
     let (mut own, mut peers) = (Vec::new(), Vec::new());
     for _ in 0..TURNS {
         own.push(benchmark(setting)?);
         peers.push(benchmark(peer)?);
     }
-    Ok(Line { name, figure: Figure::median(own), in_process: Some(Figure::median(peers)) })
+    Ok(Line {
+        name: name.to_owned(),
+        figure: Figure::median(own),
+        in_process: Some(Figure::median(peers)),
+    })
 }
 
 fn is_beyond_the_device(error: &Error) -> bool {

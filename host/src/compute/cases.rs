@@ -1,6 +1,6 @@
 //! Runs the exact cases of `hotbay_cases` on a device.
 
-use hotbay_cases::{Case, Operand, Problem, exact_cases};
+use hotbay_cases::{Case, NARROW_PRODUCT, Operand, Problem, exact_cases};
 use hotbay_plugin_api::{Capabilities, ErrorKind, OpName};
 use serde::{Deserialize, Serialize};
 
@@ -21,7 +21,11 @@ pub(crate) fn claimed_cases(can: &Capabilities) -> Vec<Case> {
     let of_op = |op| {
         let converts = [OpName::MATMUL, OpName::SUM].contains(op);
         let pairs = pairs.iter().filter(move |(input, output)| converts || input == output);
-        pairs.flat_map(move |&types| exact_cases(op, types))
+        let is_narrow = *op == OpName::MATMUL && can.supports_type(NARROW_PRODUCT.0);
+        pairs
+            .copied()
+            .chain(is_narrow.then_some(NARROW_PRODUCT))
+            .flat_map(move |types| exact_cases(op, types))
     };
     let mut cases: Vec<_> = can.ops.iter().flat_map(of_op).collect();
     // Within each class of cost, the cases of one op and type stay together.

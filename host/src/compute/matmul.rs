@@ -168,7 +168,8 @@ impl Layout {
 impl Stream {
     /// Queues `c = alpha * a * b + beta * c`. An operand may be longer than the shape needs.
     ///
-    /// `O` is `T`, or what it [widens](hotbay_plugin_api::DataType::widened) to.
+    /// `O` is `T`, or what it [widens](hotbay_plugin_api::DataType::widened) to. The CPU backend also
+    /// multiplies i8 to i32, which wraps.
     pub fn matmul<'a, 'b, 'c, T: Element, O: Element>(
         &self,
         shape: Matmul,

@@ -4,6 +4,7 @@
 mod device;
 mod kernel;
 mod memory;
+mod named;
 mod ops;
 mod scratch;
 mod stream;
@@ -57,7 +58,7 @@ impl Config {
 impl Backend for Cpu {
     const MANIFEST: &'static str = include_str!("../manifest.json");
     const INTERFACES: Interfaces<Self> =
-        Interfaces::new().ops().kernels().handover().native().import().threads();
+        Interfaces::new().ops().kernels().handover().native().import().named_ops().threads();
     type Config = Config;
 
     fn validate(config: &Config) -> Vec<Finding> {

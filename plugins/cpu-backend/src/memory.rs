@@ -144,6 +144,10 @@ impl Place {
         Self(span.buffer.start().as_ptr().wrapping_add(span.offset))
     }
 
+    pub(crate) fn of_pointer<T>(pointer: *mut T) -> Self {
+        Self(pointer.cast())
+    }
+
     pub(crate) fn of_slice<T>(slice: &mut [T]) -> Self {
         Self(slice.as_mut_ptr().cast())
     }

@@ -5,33 +5,37 @@ mod matmul;
 mod number;
 pub(crate) mod reduce;
 
-use hotbay_plugin_api::{HostMemory, Op, Ops, Result, Span, with_element};
+use hotbay_plugin_api::{DataType, HostMemory, Op, Ops, Result, Span, with_element};
 
 use crate::Cpu;
 use crate::memory::Place;
 use crate::stream::Stream;
+pub(crate) use matmul::{Linear, Strided};
 use number::{Arithmetic, Number};
 
 impl Ops for Cpu {
     fn supports(&self, _: u32, op: &Op<()>) -> bool {
-        op.has_usual_types()
+        op.has_usual_types() || is_narrow_product(op)
     }
 
     #[inline]
     fn run(&self, stream: &mut Stream, op: Op<Span<'_, HostMemory>>) -> Result<()> {
         let op = op.map(Place::of);
-        if !op.has_usual_types() {
+        if !(op.has_usual_types() || is_narrow_product(&op)) {
             return Err(op.unsupported());
         }
         with_element!(op.types().0, T => run::<T>(stream, &op), else Err(op.unsupported()))
     }
 }
 
+fn is_narrow_product<R>(op: &Op<R>) -> bool {
+    matches!(op, Op::Matmul(_)) && op.types() == (DataType::I8, DataType::I32)
+}
+
 fn run<T: Number>(stream: &mut Stream, op: &Op<Place>) -> Result<()> {
     let widened = op.types().1 != T::TYPE;
     match *op {
-        Op::Matmul(op) if widened => matmul::submit::<T, T::Wide>(stream, op),
-        Op::Matmul(op) => matmul::submit::<T, T>(stream, op),
+        Op::Matmul(op) => matmul::submit(stream, op),
         Op::Add(op) => elementwise::binary::<T>(stream, op, Arithmetic::plus),
         Op::Mul(op) => elementwise::binary::<T>(stream, op, Arithmetic::times),
         Op::Axpy(op) => elementwise::axpy::<T>(stream, op),

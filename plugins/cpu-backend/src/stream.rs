@@ -7,11 +7,13 @@ use std::time::{Duration, Instant};
 
 use hotbay_plugin_api::{Error, HostMemory, Native, Progress, Result, Streams, catch_panic};
 
-use crate::workers::{Task, Workers};
+use crate::workers::{Served, Task, Workers};
 use crate::{Cpu, lock};
 
 /// Work estimated at up to this many nanoseconds is cheaper to do than to hand to a worker.
 const INLINE_NANOSECONDS: usize = 50_000;
+/// The same for work that the workers share. Beside them, a caller that waits is slow to be woken.
+const SHARED_INLINE_NANOSECONDS: usize = 250_000;
 
 /// A queue of work.
 pub struct Stream {
@@ -32,6 +34,8 @@ struct State {
     steps: VecDeque<Step>,
     /// The first failure since the last wait.
     failure: Option<Error>,
+    /// As it was when the queue last became idle.
+    served: Served,
 }
 
 type Job = Box<dyn FnOnce(&Workers) -> Result<()> + Send>;
@@ -53,14 +57,14 @@ pub struct Event {
 struct EventState {
     outcome: Option<(Instant, Option<Error>)>,
     /// Queues that stand still until it happens.
-    held: Vec<Arc<Queue>>,
+    held: Vec<(Served, Arc<Queue>)>,
 }
 
 impl Event {
     fn signal(&self, failure: Option<Error>, workers: &Workers) {
         let mut state = lock(&self.state);
         state.outcome = Some((Instant::now(), failure));
-        state.held.drain(..).for_each(|queue| workers.spawn(queue));
+        state.held.drain(..).for_each(|(served, queue)| workers.resume(served, queue));
         self.happened.notify_all();
     }
 
@@ -90,13 +94,25 @@ impl Stream {
         Ok(())
     }
 
+    /// [`submit`](Self::submit), for work that the workers share even when it is short.
+    pub(crate) fn submit_shared(
+        &mut self,
+        nanoseconds: usize,
+        work: impl FnOnce(&Workers) -> Result<()> + Send + 'static,
+    ) -> Result<()> {
+        if nanoseconds <= SHARED_INLINE_NANOSECONDS && self.is_idle() {
+            return self.workers.as_guest(|| work(&self.workers));
+        }
+        self.submit(nanoseconds, work)
+    }
+
     fn push(&mut self, step: Step) {
         let mut state = lock(&self.queue.state);
         state.steps.push_back(step);
-        let was_busy = self.queue.busy.swap(true, Ordering::Relaxed);
+        let (was_busy, served) = (self.queue.busy.swap(true, Ordering::Relaxed), state.served);
         drop(state);
         if !was_busy {
-            self.workers.spawn(self.queue.clone());
+            self.workers.resume(served, self.queue.clone());
         }
     }
 
@@ -111,13 +127,14 @@ impl Stream {
 }
 
 impl Task for Queue {
-    fn run(self: Arc<Self>, workers: &Workers) {
-        let mut state = lock(&self.state);
+    fn run(self: Arc<Self>, workers: &Workers, before: Served) {
+        let (start, mut served, mut state) = (Instant::now(), before, lock(&self.state));
         while let Some(step) = state.steps.pop_front() {
             match step {
                 Step::Work(work) => {
                     drop(state);
                     let failure = catch_panic(|| work(workers)).err();
+                    served = before + start.elapsed().as_nanos() as Served;
                     state = lock(&self.state);
                     state.failure = state.failure.take().or(failure);
                 }
@@ -125,15 +142,15 @@ impl Task for Queue {
                 Step::After(event) => {
                     let mut event = lock(&event.state);
                     if event.outcome.is_none() {
-                        return event.held.push(self.clone());
+                        return event.held.push((served, self.clone()));
                     }
                 }
             }
-            if !state.steps.is_empty() && workers.have_tasks_waiting() {
-                // Streams take turns, so that a long queue starves no other.
-                return workers.spawn(self.clone());
+            if workers.is_ahead(served) && !state.steps.is_empty() {
+                return workers.spawn(served, self.clone());
             }
         }
+        state.served = served;
         self.busy.store(false, Ordering::Release);
         drop(state);
         self.idle.notify_all();

@@ -1,16 +1,31 @@
 //! The backend's own threads. They run the streams' queues, and share large operations.
+//!
+//! Streams come first, and share the workers by time: the one that has had the least goes next. Only a worker
+//! that no stream needs helps with another's operation, and it leaves between two pieces when one does.
+
+mod sharing;
 
 use std::collections::VecDeque;
-use std::ops::Range;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use hotbay_plugin_api::{Error, Result, catch_panic};
+use hotbay_plugin_api::{Error, Result};
 
 use crate::lock;
 use crate::scratch::{Scratch, Shelf};
+
+/// How many nanoseconds of the workers' time a stream has had, on a clock that all streams share.
+pub(crate) type Served = u64;
+
+/// A stream gives way only once it is this far ahead, since each change of stream empties the caches.
+const SLACK: Served = 500_000;
+/// A stream that was idle has no credit, and at most this much debt.
+const MOST_DEBT: Served = 1_000_000_000;
+/// In the line of tasks, these stand for a helper and for nobody.
+const HELPER: Served = NOBODY - 1;
+const NOBODY: Served = Served::MAX;
 
 /// How long to look for more work before sleeping: about what being woken costs.
 const PATIENCE: Duration = Duration::from_micros(100);
@@ -28,29 +43,36 @@ fn linger(ready: impl Fn() -> bool) -> bool {
 }
 
 pub(crate) trait Task: Send + Sync {
-    fn run(self: Arc<Self>, workers: &Workers);
+    fn run(self: Arc<Self>, workers: &Workers, served: Served);
 }
 
 pub(crate) struct Workers {
     count: usize,
     state: Mutex<State>,
-    /// The length of `State::tasks`, to be read without the lock.
-    waiting: AtomicUsize,
+    /// That of the first in `State::tasks`, to be read without the lock.
+    first: AtomicU64,
+    /// That of the stream that last had a step.
+    clock: AtomicU64,
+    /// The tasks that wait or run, and the guests.
+    demand: AtomicUsize,
+    /// The workers that are awake and have no task.
+    looking: AtomicUsize,
     wake: Condvar,
     shelf: Shelf,
 }
 
 #[derive(Default)]
 struct State {
-    tasks: VecDeque<Arc<dyn Task>>,
+    /// The least served comes first.
+    tasks: VecDeque<(Served, Arc<dyn Task>)>,
     sleepers: usize,
     stopping: bool,
 }
 
 impl Workers {
     pub(crate) fn new(count: usize) -> Self {
-        let (state, waiting, wake, shelf) = Default::default();
-        Self { count, state, waiting, wake, shelf }
+        let (state, clock, demand, looking, wake, shelf) = Default::default();
+        Self { count, state, first: AtomicU64::new(NOBODY), clock, demand, looking, wake, shelf }
     }
 
     pub(crate) fn scratch(&self) -> Scratch<'_> {
@@ -61,121 +83,67 @@ impl Workers {
         self.count
     }
 
-    pub(crate) fn have_tasks_waiting(&self) -> bool {
-        self.waiting.load(Ordering::Relaxed) > 0
+    /// Puts a stream in line that has been idle, or has waited for an event.
+    pub(crate) fn resume(&self, served: Served, task: Arc<dyn Task>) {
+        let now = self.clock.load(Ordering::Relaxed).min(self.first.load(Ordering::Relaxed));
+        self.spawn(served.clamp(now, now + MOST_DEBT), task);
     }
 
-    pub(crate) fn spawn(&self, task: Arc<dyn Task>) {
+    /// Takes note of a stream's step, and returns whether that stream should now give way to another.
+    pub(crate) fn is_ahead(&self, served: Served) -> bool {
+        self.clock.store(served, Ordering::Relaxed);
+        served.saturating_sub(SLACK) > self.first.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn spawn(&self, served: Served, task: Arc<dyn Task>) {
+        self.demand.fetch_add(1, Ordering::Relaxed);
         let mut state = lock(&self.state);
-        state.tasks.push_back(task);
-        self.waiting.store(state.tasks.len(), Ordering::Relaxed);
-        let wake = state.sleepers > 0;
+        let place = state.tasks.partition_point(|(other, _)| *other <= served);
+        state.tasks.insert(place, (served, task));
+        self.first.store(state.tasks[0].0, Ordering::Relaxed);
+        // A worker stops looking only under the lock, and takes a task then if there is one.
+        let wake = state.sleepers > 0 && state.tasks.len() > self.looking.load(Ordering::Relaxed);
         drop(state);
         if wake {
             self.wake.notify_one();
         }
     }
 
-    /// The next task, or `None` once the crew is stopping and nothing is left.
-    fn next(&self) -> Option<Arc<dyn Task>> {
+    /// Runs tasks until the crew is stopping and none is left.
+    fn serve(&self) {
+        self.looking.fetch_add(1, Ordering::Relaxed);
         loop {
-            let seen = linger(|| self.have_tasks_waiting());
+            let seen = linger(|| self.first.load(Ordering::Relaxed) != NOBODY);
             let mut state = lock(&self.state);
-            if !seen {
-                state.sleepers += 1;
-                state = (self
-                    .wake
-                    .wait_while(state, |state| state.tasks.is_empty() && !state.stopping))
-                .unwrap_or_else(PoisonError::into_inner);
-                state.sleepers -= 1;
+            if seen && state.tasks.is_empty() && !state.stopping {
+                continue;
             }
-            let task = state.tasks.pop_front();
-            self.waiting.store(state.tasks.len(), Ordering::Relaxed);
-            if task.is_some() || state.stopping {
-                return task;
-            }
+            self.looking.fetch_sub(1, Ordering::Relaxed);
+            state.sleepers += 1;
+            state =
+                (self.wake.wait_while(state, |state| state.tasks.is_empty() && !state.stopping))
+                    .unwrap_or_else(PoisonError::into_inner);
+            state.sleepers -= 1;
+            let Some((served, task)) = state.tasks.pop_front() else { return };
+            self.first.store(state.tasks.front().map_or(NOBODY, |next| next.0), Ordering::Relaxed);
+            drop(state);
+            task.run(self, served);
+            self.looking.fetch_add(1, Ordering::Relaxed);
+            self.demand.fetch_sub(1, Ordering::Relaxed);
         }
     }
 
-    /// Runs `work` on `0..len` in ranges of `piece`, on this thread and on any idle worker.
-    #[inline]
-    pub(crate) fn split(
-        &self,
-        len: usize,
-        piece: usize,
-        work: impl Fn(Range<usize>) + Sync,
-    ) -> Result<()> {
-        if len <= piece {
-            work(0..len);
-            return Ok(());
-        }
-        self.share(len.div_ceil(piece), &|index| work(index * piece..len.min((index + 1) * piece)))
-    }
-
-    /// [`split`](Self::split), into pieces of one index, for `work` that does not panic.
-    pub(crate) fn lend(&self, count: usize, work: &(dyn Fn(usize) + Sync)) {
-        let _ = self.split(count, 1, |indices| indices.for_each(work));
-    }
-
-    fn share(&self, pieces: usize, work: &(dyn Fn(usize) + Sync)) -> Result<()> {
-        let shared = Arc::new(Shared {
-            // SAFETY: only the lifetime changes. `work` is called just for a claimed piece, and
-            // this function returns only when every piece has ended.
-            work: unsafe { std::mem::transmute::<&(dyn Fn(usize) + Sync), *const Work>(work) },
-            pieces,
-            next: AtomicUsize::new(0),
-            unfinished: AtomicUsize::new(pieces),
-            failure: Mutex::new(None),
-            finished: Condvar::new(),
-        });
-        for _ in 1..pieces.min(self.count) {
-            self.spawn(shared.clone());
-        }
-        shared.clone().run(self);
-        let finished = || shared.unfinished.load(Ordering::Acquire) == 0;
-        linger(finished);
-        let failure = shared.finished.wait_while(lock(&shared.failure), |_| !finished());
-        failure.unwrap_or_else(PoisonError::into_inner).take().map_or(Ok(()), Err)
-    }
-}
-
-type Work = dyn Fn(usize) + Sync;
-
-/// One operation whose pieces any thread may claim.
-struct Shared {
-    work: *const Work,
-    pieces: usize,
-    next: AtomicUsize,
-    unfinished: AtomicUsize,
-    failure: Mutex<Option<Error>>,
-    finished: Condvar,
-}
-
-// SAFETY: `work` points to a `Sync` closure, and the other fields are `Send` and `Sync`.
-unsafe impl Send for Shared {}
-// SAFETY: as above.
-unsafe impl Sync for Shared {}
-
-impl Task for Shared {
-    fn run(self: Arc<Self>, _: &Workers) {
-        loop {
-            let piece = self.next.fetch_add(1, Ordering::Relaxed);
-            if piece >= self.pieces {
-                return;
-            }
-            let outcome = catch_panic(|| {
-                // SAFETY: this piece is unfinished, so `share` has not returned.
-                unsafe { (*self.work)(piece) };
-                Ok(())
-            });
-            if let Err(error) = outcome {
-                *lock(&self.failure) = Some(error);
-            }
-            if self.unfinished.fetch_sub(1, Ordering::AcqRel) == 1 {
-                let _sharer_is_asleep_or_has_not_looked = lock(&self.failure);
-                self.finished.notify_one();
+    /// Runs `work` on a thread of the program's, which takes the place of a worker meanwhile.
+    pub(crate) fn as_guest<R>(&self, work: impl FnOnce() -> R) -> R {
+        struct Seat<'a>(&'a AtomicUsize);
+        impl Drop for Seat<'_> {
+            fn drop(&mut self) {
+                self.0.fetch_sub(1, Ordering::Relaxed);
             }
         }
+        self.demand.fetch_add(1, Ordering::Relaxed);
+        let _seat = Seat(&self.demand);
+        work()
     }
 }
 
@@ -191,12 +159,9 @@ impl Crew {
         let mut crew = Self { workers: workers.clone(), threads: Vec::new() };
         for index in 0..workers.count {
             let workers = workers.clone();
-            let thread =
-                thread::Builder::new().name(format!("hotbay-cpu-{index}")).spawn(move || {
-                    while let Some(task) = workers.next() {
-                        task.run(&workers);
-                    }
-                });
+            let thread = thread::Builder::new()
+                .name(format!("hotbay-cpu-{index}"))
+                .spawn(move || workers.serve());
             crew.threads.push(thread.map_err(|error| {
                 Error::unavailable(format!("a worker thread could not start: {error}"))
                     .with_help("lower `threads`, or raise the limit on processes")
@@ -230,23 +195,5 @@ impl SpareThreads {
             Some(crew) => crew.workers.lend(count, work),
             None => (0..count).for_each(work),
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_panic_in_one_piece_is_an_error_and_the_others_still_run() {
-        let workers = Arc::new(Workers::new(3));
-        let _crew = Crew::start(&workers).unwrap();
-        let covered = AtomicUsize::new(0);
-        let outcome = workers.split(1001, 10, |range| {
-            assert!(range.start != 500, "bad piece");
-            covered.fetch_add(range.len(), Ordering::Relaxed);
-        });
-        assert!(outcome.unwrap_err().message().contains("bad piece"));
-        assert_eq!(covered.into_inner(), 991);
     }
 }

@@ -95,7 +95,10 @@ fn half_matmul_that_truncates_or_accumulates_in_f16_or_reads_an_unused_output() 
 fn cpu_caught(name: &str, words: &str, entry: &str, code: &str) {
     let site = Site::new();
     let (dir, cpu) = (scaffold(&site, "cpu", "c"), built_library("hotbay_cpu"));
-    let manifest = hotbay::inspect(&cpu).unwrap().to_string();
+    let mut manifest = hotbay::inspect(&cpu).unwrap();
+    // The proxy passes on no table for these.
+    manifest["named_ops"] = serde_json::json!([]);
+    let manifest = manifest.to_string();
     let source = format!(
         "#define CPU_PLUGIN {cpu:?}\n#include \"cpu_proxy.h\"\nHOTBAY_MANIFEST({manifest:?});\n\
          static HotbayStatus spoilt{code}\nstatic void spoil(void) {{ {entry} = spoilt; }}"

@@ -1,20 +1,17 @@
 //! Ops and kernels on random arrays. Each run is waited for, and the last result is checked.
 
-use std::sync::Barrier;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-
-use hotbay::{DeviceKind, Element, KernelSource, Matmul, MemoryKind, Result, args};
+use hotbay::{Element, KernelSource, Matmul, Result, args};
 use hotbay_cases::number::sample;
 
-use super::{Figure, Setting, Work, clock, ensure_right, left_out};
+use super::{Figure, Setting, Work, clock, ensure_right};
 
 /// Floats between -2 and 2.
-fn random<T: Element>(len: usize, seed: u64) -> Vec<T> {
+pub fn random<T: Element>(len: usize, seed: u64) -> Vec<T> {
     bytemuck::pod_collect_to_vec(&sample(T::TYPE, len, seed))
 }
 
 /// Compares about a thousand elements, the first and the last among them, with what they should be.
-fn compare<T: Element + Into<f64>>(
+pub fn compare<T: Element + Into<f64>>(
     got: &[T],
     tolerance: f64,
     expected: impl Fn(usize) -> f64,
@@ -83,46 +80,5 @@ pub fn copy(setting: &Setting, size: usize) -> Result<Figure> {
     let (from, mut to) = (stream.upload(&bytes)?, stream.alloc(size)?);
     let median = clock::median(|| stream.copy(&from, &mut to).and_then(|()| stream.synchronize()))?;
     ensure_right(stream.download(&to)? == bytes, "the copy differs")?;
-    Ok(Figure::of(median, Work::Bytes(2 * size)))
-}
-
-/// What the machine can do with no backend in the way: the C library's `memcpy`, on every core.
-/// The memory is the device's, so that its pages are of the same size.
-pub fn memcpy(setting: &Setting, size: usize) -> Result<Figure> {
-    if setting.accelerator.kind() != DeviceKind::Cpu {
-        return Err(left_out("it measures the host's memory"));
-    }
-    setting.need_room(2 * size)?;
-    let context = setting.stream.context();
-    let [from, to] = [(); 2].map(|()| context.alloc_in::<u8>(MemoryKind::Pinned, size));
-    let (mut from, mut to) = (from?, to?);
-    setting.stream.write(&random(size, 1), &mut from)?;
-    let (from, mut to) = (from.view()?, to.view_mut()?);
-
-    let part = size.div_ceil(std::thread::available_parallelism().map_or(1, usize::from));
-    let (turn, is_over) = (&Barrier::new(size.div_ceil(part) + 1), &AtomicBool::new(false));
-    let median = std::thread::scope(|scope| {
-        for (from, to) in from.chunks(part).zip(to.chunks_mut(part)) {
-            scope.spawn(move || {
-                loop {
-                    turn.wait();
-                    if is_over.load(Relaxed) {
-                        break;
-                    }
-                    to.copy_from_slice(from);
-                    turn.wait();
-                }
-            });
-        }
-        let median = clock::median(|| {
-            turn.wait();
-            turn.wait();
-            Ok(())
-        });
-        is_over.store(true, Relaxed);
-        turn.wait();
-        median
-    })?;
-    ensure_right(*from == *to, "the copy differs")?;
     Ok(Figure::of(median, Work::Bytes(2 * size)))
 }

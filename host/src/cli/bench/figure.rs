@@ -49,7 +49,7 @@ impl Figure {
 }
 
 pub struct Line {
-    pub name: &'static str,
+    pub name: String,
     pub figure: Figure,
     /// The same benchmark with no isolation, if `figure` is with it.
     pub in_process: Option<Figure>,

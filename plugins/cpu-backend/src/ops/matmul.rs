@@ -1,42 +1,94 @@
-//! The matrix product: blocked for floats, and a plain loop for integers.
+//! The matrix product: vectorized for floats and i8, and a plain loop for other integers.
 
-mod blocked;
+// Each uses only those above it, but that `isa` and `lane`, and `pack` and `factor`, go together.
+mod isa;
+mod lane;
+mod lines;
+
+mod factor;
+mod output;
 mod pack;
 mod strip;
+mod unpacked;
 
-use hotbay_plugin_api::{DataType, Matmul, Matrix, Result, bf16, f16};
+mod blocked;
+mod linear;
+mod product;
+mod thin;
+
+#[cfg(test)]
+mod tests;
+
+use hotbay_plugin_api::{DataType, Matmul, Matrix, Op, Result, bf16, f16, with_element};
 
 use super::number::{Arithmetic, Number};
 use super::vectorized;
 use crate::memory::Place;
 use crate::stream::Stream;
 use crate::workers::Workers;
+use factor::Typed;
+use lane::Lane;
+pub(crate) use linear::Linear;
+use lines::Stored;
+pub(crate) use lines::Strided;
+use output::Scaled;
+use product::Product;
 
 /// The fewest multiplications that are worth a second worker.
 const SHARED_FROM: usize = 1 << 19;
+/// So many products of two i8 cannot overflow an i32.
+const MOST_EXACT_DEPTH: usize = (1 << 17) - 1;
 
+/// It is not generic, so that the loops are compiled once, in this crate. The types must be supported.
 #[inline(never)]
-pub(super) fn submit<T: Number, O: Number<Wide = T::Wide>>(
-    stream: &mut Stream,
-    op: Matmul<Place>,
-) -> Result<()> {
+pub(super) fn submit(stream: &mut Stream, op: Matmul<Place>) -> Result<()> {
+    use DataType::{Bf16, F16, F32, F64, I8, I32, I64};
     let work = multiplications(&op);
-    let blocked: fn(&Workers, &Matmul<Place>) -> Result<()> = match (T::TYPE, O::TYPE) {
-        _ if op.k == 0 || !T::TYPE.is_float() => {
-            return stream.submit(work, move |workers| plain::<T, O>(workers, &op));
+    let multiply: fn(&Workers, &Matmul<Place>) -> Result<()> = match (op.input_type, op.output_type)
+    {
+        (F16, F16) if op.k > 0 => by_vectors::<f16, f16>,
+        (F16, F32) if op.k > 0 => by_vectors::<f16, f32>,
+        (Bf16, Bf16) if op.k > 0 => by_vectors::<bf16, bf16>,
+        (Bf16, F32) if op.k > 0 => by_vectors::<bf16, f32>,
+        (F32, F32) if op.k > 0 => by_vectors::<f32, f32>,
+        (F64, F64) if op.k > 0 => by_vectors::<f64, f64>,
+        (I8, I8) if op.k > 0 => by_vectors::<i8, i8>,
+        (I8, I32) if op.k > 0 => by_vectors::<i8, i32>,
+        (I8, I64) if (1..=MOST_EXACT_DEPTH).contains(&op.k) => by_vectors::<i8, i64>,
+        (I8, I32) => plain::<i8, i32>,
+        (input, output) => {
+            let multiply: fn(&Workers, &Matmul<Place>) -> Result<()> = with_element!(input, T => match input == output {
+                true => plain::<T, T>,
+                false => plain::<T, <T as Number>::Wide>,
+            }, else return Err(Op::Matmul(op).unsupported()));
+            return stream.submit(work, move |workers| multiply(workers, &op));
         }
-        (DataType::F16, DataType::F16) => blocked::multiply::<f16, f16>,
-        (DataType::F16, _) => blocked::multiply::<f16, f32>,
-        (DataType::Bf16, DataType::Bf16) => blocked::multiply::<bf16, bf16>,
-        (DataType::Bf16, _) => blocked::multiply::<bf16, f32>,
-        (DataType::F32, _) => blocked::multiply::<f32, f32>,
-        _ => blocked::multiply::<f64, f64>,
     };
     // A thin product is bound by moving its operands, not by multiplying them.
-    let Matmul { m, k, n, batch, .. } = op;
-    let moved = batch.saturating_mul(m * k + k * n + m * n);
-    let nanoseconds = (work / 256).saturating_add(moved / 8).saturating_mul(size_of::<T::Wide>());
-    stream.submit(nanoseconds, move |workers| blocked(workers, &op))
+    let (Matmul { m, k, n, batch, .. }, size) = (op, op.input_type.size());
+    let moved = batch.saturating_mul(m * k + k * n + m * n).saturating_mul(size);
+    let nanoseconds = (work / 64).saturating_mul(size.div_ceil(4)).max(moved / 32);
+    stream.submit_shared(nanoseconds, move |workers| multiply(workers, &op))
+}
+
+fn by_vectors<T: Stored, O: Number<Wide = <T::Lane as Number>::Wide>>(
+    workers: &Workers,
+    op: &Matmul<Place>,
+) -> Result<()> {
+    let strided = |matrix: &Matrix<Place>, is_turned: bool| {
+        let (down, across) = matrix.steps();
+        let steps =
+            if is_turned { [matrix.stride, across, down] } else { [matrix.stride, down, across] };
+        Strided { first: matrix.data, steps }
+    };
+    let (&Matmul { m, k, n, batch, .. }, (alpha, beta)) = (op, scales(op));
+    let (a, b) =
+        (&Typed::<T>::new(strided(&op.a, false), k), &Typed::<T>::new(strided(&op.b, true), k));
+    let c = &Scaled::<O> { c: strided(&op.c, false), alpha, beta, bias: None };
+    // SAFETY: see `Place`.
+    unsafe {
+        Product { batch, m, depth: k.div_ceil(T::Lane::DEPTH), n, a, b, c }.multiply(workers, false)
+    }
 }
 
 fn multiplications(op: &Matmul<Place>) -> usize {

@@ -13,7 +13,6 @@ pub(super) trait Number: Element {
 /// f32, f64, i64 and u64. Integers wrap.
 pub(super) trait Arithmetic: Number<Wide = Self> + Default {
     const ZERO: Self;
-    const ONE: Self;
     const LOWEST: Self;
     fn plus(self, other: Self) -> Self;
     fn times(self, other: Self) -> Self;
@@ -61,7 +60,6 @@ macro_rules! float_arithmetic {
     ($($type:ty),*) => {$(
         impl Arithmetic for $type {
             const ZERO: Self = 0.0;
-            const ONE: Self = 1.0;
             const LOWEST: Self = Self::NEG_INFINITY;
             #[inline(always)]
             fn plus(self, other: Self) -> Self {
@@ -87,7 +85,6 @@ macro_rules! integer_arithmetic {
     ($($type:ty),*) => {$(
         impl Arithmetic for $type {
             const ZERO: Self = 0;
-            const ONE: Self = 1;
             const LOWEST: Self = Self::MIN;
             #[inline(always)]
             fn plus(self, other: Self) -> Self {

@@ -1,114 +1,119 @@
-//! Copies parts of the factors into the layouts that a strip takes, widening half types.
+//! Copies blocks of the factors into the layouts that the innermost loops take, widening them to lanes.
 
-use std::array::from_fn;
+use std::mem::MaybeUninit;
 
-use hotbay_plugin_api::Matrix;
+use super::factor::{Factor, rows_of};
+use super::isa::{Isa, prefetch, with_isa};
+use super::lane::{Lane, Rows, lanes};
+use super::lines::{Block, Grain, Lines, Stored};
 
-use super::strip::{Float, Rows, prefetch};
-use crate::memory::Place;
-use crate::ops::number::{Arithmetic, Number};
-use crate::ops::vectorized;
-
-/// One matrix of a batch, with its elements anywhere.
-#[derive(Clone, Copy)]
-pub(super) struct View<T> {
-    first: *mut T,
-    row_step: usize,
-    col_step: usize,
-}
-
-impl<T: Number> View<T> {
-    pub(super) fn of(matrix: &Matrix<Place>, batch: usize) -> Self {
-        let (row_step, col_step) = matrix.steps();
-        Self { first: matrix.data.at(batch * matrix.stride), row_step, col_step }
-    }
-
-    #[inline(always)]
-    pub(super) fn at(self, row: usize, col: usize) -> *mut T {
-        self.first.wrapping_add(row * self.row_step + col * self.col_step)
-    }
-
-    pub(super) fn from(self, row: usize, col: usize) -> Self {
-        Self { first: self.at(row, col), ..self }
-    }
-
-    /// Itself, if a strip can use it where it lies.
-    pub(super) fn in_place(self) -> Option<Rows<T::Wide>> {
-        let fits = self.col_step == 1 && size_of::<T>() == size_of::<T::Wide>();
-        fits.then_some(Rows { first: self.first.cast(), step: self.row_step })
-    }
-}
-
-/// # Safety
-///
-/// Both sides must hold `rows` by `depth` elements.
-pub(super) unsafe fn pack_a<T: Number>(
-    a: View<T>,
-    rows: usize,
-    depth: usize,
-    to: Rows<T::Wide>,
-) -> Rows<T::Wide> {
-    for inner in 0..depth {
-        // SAFETY: the caller's promise.
-        (0..rows).for_each(|row| unsafe { *to.at(row, inner) = (*a.at(row, inner)).widen() });
-    }
-    to
-}
-
-/// Copies a block into panels, each a cache line wide.
+/// Copies each line to a row, with zeros up to a whole cache line.
 ///
 /// # Safety
 ///
-/// `b` must hold `depth` by `cols` elements, adjacent in one direction, and `to` their panels.
-pub(super) unsafe fn pack_b<T: Number<Wide: Float>>(
-    b: View<T>,
-    depth: usize,
-    cols: usize,
-    to: Rows<T::Wide>,
+/// The block must lie inside its factor, and `to` must have that room.
+#[inline(always)]
+pub(super) unsafe fn rows<T: Stored, I: Isa>(
+    isa: I,
+    from: Lines<T>,
+    grain: Grain,
+    to: Rows<T::Lane>,
 ) {
+    let lanes = lanes::<T::Lane, I>();
+    let whole = if grain == Grain::Along { from.whole_depth() / lanes * lanes } else { 0 };
+    // SAFETY: the caller's promise.
+    unsafe {
+        for line in 0..from.count {
+            for vector in 0..whole / lanes {
+                to.store(line, vector * lanes, from.along(isa, line, vector * lanes));
+            }
+        }
+        for inner in whole..from.depth.next_multiple_of(T::Lane::LINE) {
+            for line in 0..from.count {
+                *to.at(line, inner) = from.lane(line, inner);
+            }
+        }
+    }
+}
+
+/// Copies a block into panels. Each is a cache line of neighbouring lines for each place along `k`. The last
+/// is padded with zeros, since stale values might be subnormal, and so slow.
+///
+/// # Safety
+///
+/// The block must lie inside its factor, and `to` must have a row for each panel.
+pub(super) unsafe fn panels<W: Lane>(factor: &dyn Factor<W>, block: &Block, to: Rows<W>) {
+    /// So much of each line is widened at a time, and is still in the first-level cache when it is turned.
+    const PART: usize = 256;
+    let mut room = MaybeUninit::<[[f64; PART]; 8]>::uninit();
+    let spare = Rows { first: room.as_mut_ptr().cast(), step: PART };
+    for (panel, first) in block.lines.clone().step_by(W::LINE).enumerate() {
+        let lines = first..block.lines.end.min(first + W::LINE);
+        let to = Rows { first: to.at(panel, 0), step: W::LINE };
+        // SAFETY: the caller's promise. `spare` has a part of as many lines as a cache line has lanes, and
+        // only what has been packed there is read.
+        unsafe {
+            if lines.len() < W::LINE {
+                to.first.write_bytes(0, block.inner.len() * W::LINE);
+            }
+            for start in block.inner.clone().step_by(PART) {
+                let inner = start..block.inner.end.min(start + PART);
+                let part = Block { batch: block.batch, lines: lines.clone(), inner };
+                let to = to.from(start - block.inner.start, 0);
+                transpose(rows_of(factor, &part, spare), lines.len(), part.inner.len(), to);
+            }
+        }
+    }
+}
+
+/// [`panels`], for a factor whose grain is [`Grain::Across`].
+///
+/// # Safety
+///
+/// As for [`panels`].
+#[inline(always)]
+pub(super) unsafe fn panels_across<T: Stored, I: Isa>(isa: I, from: Lines<T>, to: Rows<T::Lane>) {
     /// How many rows ahead to prefetch: the processor does not follow rows that lie far apart.
-    const AHEAD: usize = 4;
-    vectorized(
-        #[inline(always)]
-        move || {
-            let line = T::Wide::LINE;
-            let place = |inner: usize, col: usize| to.at(col / line, inner * line + col % line);
-            // SAFETY: the caller's promise. Each use below names eight elements inside the block.
-            let read = |from: *mut T| unsafe { from.cast::<[T; 8]>().read() };
-            // SAFETY: as above, and a line is a multiple of eight.
-            let write =
-                |inner, col, values| unsafe { place(inner, col).cast::<[_; 8]>().write(values) };
-            // Whole eights go by vectors, whichever way `b` lies. The rest goes one by one.
-            let whole_cols = cols / 8 * 8;
-            let whole_depth = if b.col_step == 1 { depth } else { depth / 8 * 8 };
-            if b.col_step == 1 {
-                for inner in 0..depth {
-                    let row = b.at(inner, 0);
-                    for col in (0..whole_cols).step_by(8) {
-                        prefetch(row.wrapping_add(AHEAD * b.row_step + col));
-                        let values = read(row.wrapping_add(col));
-                        write(inner, col, from_fn(|lane| values[lane].widen()));
-                    }
+    const AHEAD: usize = 8;
+    let (line, lanes, whole) = (T::Lane::LINE, lanes::<T::Lane, I>(), from.count / T::Lane::LINE);
+    // SAFETY: the caller's promise.
+    unsafe {
+        for inner in 0..from.depth {
+            for panel in 0..whole {
+                for row in 0..T::Lane::DEPTH {
+                    prefetch(from.row(AHEAD + inner, row).wrapping_add(panel * line));
                 }
-            } else {
-                for col in (0..whole_cols).step_by(8) {
-                    for inner in (0..whole_depth).step_by(8) {
-                        let square: [_; 8] = from_fn(|lane| read(b.at(inner, col + lane)));
-                        let row_of = |row: usize| from_fn(|lane| square[lane][row].widen());
-                        (0..8).for_each(|row| write(inner + row, col, row_of(row)));
-                    }
+                for vector in 0..line / lanes {
+                    let values = from.across(isa, panel * line + vector * lanes, inner);
+                    to.store(panel, inner * line + vector * lanes, values);
                 }
             }
-            for inner in 0..depth {
-                let done = if inner < whole_depth { whole_cols } else { 0 };
-                for col in done..cols.next_multiple_of(line) {
-                    // SAFETY: the caller's promise. Stale padding might be subnormal, and so slow.
-                    unsafe {
-                        *place(inner, col) =
-                            if col < cols { (*b.at(inner, col)).widen() } else { T::Wide::ZERO };
-                    }
+            for vector in 0..usize::from(whole * line < from.count) * line / lanes {
+                let values = from.across_edge(isa, whole * line + vector * lanes, inner);
+                to.store(whole, inner * line + vector * lanes, values);
+            }
+        }
+    }
+}
+
+/// # Safety
+///
+/// `from` must hold `rows` by `cols` elements, and `to` must have room for them the other way.
+pub(super) unsafe fn transpose<W: Lane>(from: Rows<W>, rows: usize, cols: usize, to: Rows<W>) {
+    let (whole_rows, whole_cols) = (rows / 8 * 8, cols / 8 * 8);
+    // SAFETY: the caller's promise.
+    unsafe {
+        with_isa!(f32, |isa| {
+            for row in 0..rows / 8 {
+                for col in 0..cols / 8 {
+                    isa.transpose(from.from(8 * row, 8 * col), to.from(8 * col, 8 * row));
                 }
             }
-        },
-    );
+        });
+        for row in 0..rows {
+            for col in if row < whole_rows { whole_cols } else { 0 }..cols {
+                *to.at(col, row) = *from.at(row, col);
+            }
+        }
+    }
 }
