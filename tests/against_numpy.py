@@ -18,6 +18,8 @@ import threading
 import time
 from pathlib import Path
 
+import numpy as np
+
 sys.path.append(str(Path(__file__).parent.parent / "scripts"))
 from llama_numpy import FOLDER, Llama
 
@@ -114,6 +116,40 @@ def through_changes(example, reference, builds, plugins):
     print("the answer stayed the same through a new plugin, a swap and a killed worker")
 
 
+def write_small_model(folder):
+    """One with random weights and a head of its own. A debug build converts the real one slowly."""
+    hidden, wide, keys, words = 48, 80, 24, 49152
+    config = json.loads((FOLDER / "config.json").read_text())
+    config.update(hidden_size=hidden, intermediate_size=wide, tie_word_embeddings=False)
+    config.update(num_attention_heads=4, num_key_value_heads=2, num_hidden_layers=2)
+    shapes = {
+        "model.embed_tokens": (words, hidden),
+        "lm_head": (words, hidden),
+        "model.norm": (hidden,),
+    }
+    for layer in ("model.layers.0", "model.layers.1"):
+        for name, rows in (("q", hidden), ("k", keys), ("v", keys), ("o", hidden)):
+            shapes[f"{layer}.self_attn.{name}_proj"] = rows, hidden
+        shapes[f"{layer}.mlp.gate_proj"] = shapes[f"{layer}.mlp.up_proj"] = wide, hidden
+        shapes[f"{layer}.mlp.down_proj"] = hidden, wide
+        shapes[f"{layer}.input_layernorm"] = shapes[f"{layer}.post_attention_layernorm"] = (hidden,)
+    header, data, random = {}, b"", np.random.default_rng(1)
+    for name, shape in shapes.items():
+        values = random.standard_normal(shape, np.float32) * (0.2 if len(shape) == 2 else 1)
+        start, data = len(data), data + (values.view(np.uint32) >> 16).astype("<u2").tobytes()
+        header[f"{name}.weight"] = {
+            "dtype": "BF16",
+            "shape": shape,
+            "data_offsets": [start, len(data)],
+        }
+    text = json.dumps(header).encode()
+    folder.mkdir()
+    (folder / "model.safetensors").write_bytes(len(text).to_bytes(8, "little") + text + data)
+    (folder / "config.json").write_text(json.dumps(config))
+    shutil.copy(FOLDER / "tokenizer.json", folder)
+    return folder
+
+
 def main():
     program, builds = sys.argv[1], Path(sys.argv[2])
     with tempfile.TemporaryDirectory() as scratch:
@@ -124,21 +160,28 @@ def main():
             reference = Llama(FOLDER)
             through_changes(example, reference, builds, plugins)
 
-        for flags, margin in (
-            ([], EXACT),
-            (["--built-in", "--weights=f32"], EXACT),
-            (["--built-in", "--weights=f16"], ROUNDED),
-            (["--weights=q8"], ROUNDED),
-        ):
-            with Example(program, plugins, "--tokens=24", "--raw", *flags) as example:
-                for text in (QUESTION, LONG):
-                    check(reference, " ".join(flags) or "mapped", example.ask(text), margin)
+        with Example(program, plugins, "--tokens=12", "--raw") as example:
+            check(reference, "a long prompt", example.ask(LONG), EXACT)
 
+        small = write_small_model(plugins / ".model")
         shutil.copy(builds / "libhotbay_opencl.so", plugins)
-        for weights in ("bf16", "q8"):
-            flags = ["--device=opencl:0", "--tokens=4", "--raw", f"--weights={weights}"]
+        for way, weights, margin in (
+            ("--device=cpu:0", "f32", EXACT),
+            ("--device=cpu:0", "q8", ROUNDED),
+            ("--device=cpu:0 --built-in", "f16", ROUNDED),
+            ("--device=opencl:0", "f32", EXACT),
+            ("--device=opencl:0", "bf16", ROUNDED),
+            ("--device=opencl:0", "q8", ROUNDED),
+        ):
+            flags = [
+                *way.split(),
+                f"--weights={weights}",
+                f"--model={small}",
+                "--tokens=8",
+                "--raw",
+            ]
             with Example(program, plugins, *flags) as example:
-                check(reference, f"OpenCL, {weights}", example.ask("The sky is"), ROUNDED)
+                check(Llama(small), f"{way}, {weights}", example.ask(QUESTION), margin)
 
 
 if __name__ == "__main__":

@@ -126,7 +126,8 @@ impl<T: Stored> WithSimd for Piece<'_, T> {
                     keys_seen((first + row).min(count - 1)).clamp(start, block.end) - start
                 };
                 let tile = first * width..(first + TILE) * width;
-                tiles::score(simd, &queries[tile.clone()], &keys, seen(TILE - 1), scores);
+                let rows = (&keys, (first == 0).then_some(&values));
+                tiles::score(simd, &queries[tile.clone()], rows, seen(TILE - 1), scores);
                 for (row, (scores, sums)) in scores
                     .chunks_exact_mut(KEYS)
                     .zip(sums[tile.clone()].chunks_exact_mut(width))

@@ -76,6 +76,20 @@ impl<'a, T: Stored> Rows<'a, T> {
         Self::Copied(room, padded(len))
     }
 
+    /// Starts to fetch a row that is in place. It may lie beyond the last.
+    #[inline(always)]
+    pub(crate) fn prefetch(&self, _index: usize) {
+        #[cfg(target_arch = "x86_64")]
+        if let Self::InPlace(matrix, first) = *self {
+            use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+            let row = matrix.as_ptr().wrapping_add((first + _index) * matrix.strides::<2>()[0]);
+            for line in 0..matrix.shape::<2>()[1] / 16 {
+                // SAFETY: a prefetch may name any address, and every x86-64 has the instruction.
+                unsafe { _mm_prefetch::<_MM_HINT_T0>(row.wrapping_add(16 * line).cast()) };
+            }
+        }
+    }
+
     #[inline(always)]
     pub(crate) fn row(&self, index: usize) -> &'a [f32] {
         match *self {

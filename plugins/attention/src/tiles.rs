@@ -16,11 +16,14 @@ fn vectors<S: Simd>(row: &[f32]) -> &[S::f32s] {
 }
 
 /// Sets `scores[query * KEYS + key]` to the product of each query and each of the first `count` keys.
+///
+/// It fetches the keys that it will need next, and the `values` of these keys, if those are given. A cache's
+/// rows often lie too far apart for the processor to follow.
 #[inline(always)]
 pub(crate) fn score<S: Simd, T: Stored>(
     simd: S,
     queries: &[f32],
-    keys: &Rows<T>,
+    (keys, values): (&Rows<T>, Option<&Rows<T>>),
     count: usize,
     scores: &mut [f32],
 ) {
@@ -30,6 +33,12 @@ pub(crate) fn score<S: Simd, T: Stored>(
     // Two keys at once give the processor enough sums that do not wait for each other.
     for first in (0..count).step_by(2) {
         let pair = [first, (first + 1).min(count - 1)];
+        if let Some(values) = values {
+            for key in pair {
+                keys.prefetch(key + 8);
+                values.prefetch(key);
+            }
+        }
         let rows =
             [&vectors::<S>(keys.row(pair[0]))[..width], &vectors::<S>(keys.row(pair[1]))[..width]];
         let mut sums = [[zero; 2]; TILE];

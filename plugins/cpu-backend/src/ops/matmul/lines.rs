@@ -171,6 +171,12 @@ impl<T: Stored> Lines<T> {
         self.first.wrapping_add(line * self.line_step + inner * T::Lane::DEPTH * self.inner_step)
     }
 
+    /// [`at`](Self::at), where the grain is known to be [`Grain::Along`].
+    #[inline(always)]
+    pub(super) fn along_at(&self, line: usize, inner: usize) -> *const T {
+        self.first.wrapping_add(line * self.line_step + inner * T::Lane::DEPTH)
+    }
+
     /// Where the first line has one of the elements of a lane.
     #[inline(always)]
     pub(super) fn row(&self, inner: usize, element: usize) -> *const T {
@@ -216,9 +222,8 @@ impl<T: Stored> Lines<T> {
         line: usize,
         inner: usize,
     ) -> Vector<T::Lane, I> {
-        let from = self.first.wrapping_add(line * self.line_step + inner * T::Lane::DEPTH);
         // SAFETY: the caller's promise.
-        let vector = unsafe { T::along(isa, from) };
+        let vector = unsafe { T::along(isa, self.along_at(line, inner)) };
         if !T::IS_SCALED {
             return vector;
         }

@@ -2,13 +2,13 @@
 //!
 //! Both add to `sums` the products of some rows of `a` with each line of `b`. `a` must be as
 //! [`pack::rows`](super::pack::rows) leaves it, the rows of `sums` must be padded to a cache line, and the
-//! block must lie inside its factor.
+//! block must lie inside its factor. It must start at a multiple of 64 along `k`.
 
 use bytemuck::Zeroable;
 
 use super::isa::{Isa, prefetch};
 use super::lane::{Lane, Rows, Vector, lanes};
-use super::lines::{Lines, Stored};
+use super::lines::{Lines, SCALED_TOGETHER, Stored};
 
 /// A tile has up to three rows of this many vectors, which with their factors fill AVX2's 16 registers.
 const WIDTH: usize = 4;
@@ -91,9 +91,30 @@ unsafe fn dot_tile<T: Stored, I: Isa, const R: usize>(
     // Each turn takes a cache line of each line.
     let turn = 64 / size_of::<T>() / T::Lane::DEPTH;
     let mut inner = 0;
-    while inner + turn <= b.whole_depth() {
+    // Weights that share a scale are summed first, and scaled once. A block starts where such a group does.
+    while const { T::IS_SCALED } && inner + SCALED_TOGETHER <= b.whole_depth() {
+        for (index, line) in lines.into_iter().enumerate() {
+            let (from, mut parts) = (b.along_at(line, inner), [Zeroable::zeroed(); R]);
+            prefetch(from.wrapping_add(ahead));
+            // SAFETY: the caller's promise, and the whole group is inside the block.
+            unsafe {
+                for at in (0..SCALED_TOGETHER / lanes).map(|vector| vector * lanes) {
+                    let right = T::along(isa, from.add(at));
+                    for (row, part) in parts.iter_mut().enumerate() {
+                        *part = T::Lane::mul_add(isa, [a.load(row, inner + at), right, *part]);
+                    }
+                }
+                let scale = T::Lane::splat(isa, bytemuck::cast(*b.scale_at(line, inner)));
+                for (sums, part) in sums.iter_mut().zip(parts) {
+                    sums[index] = T::Lane::scale_add(isa, [scale, part, sums[index]]);
+                }
+            }
+        }
+        inner += SCALED_TOGETHER;
+    }
+    while const { !T::IS_SCALED } && inner + turn <= b.whole_depth() {
         for line in lines {
-            prefetch(b.at(line, 0).wrapping_add(ahead + inner * T::Lane::DEPTH));
+            prefetch(b.along_at(line, inner).wrapping_add(ahead));
         }
         for vector in 0..turn / lanes {
             add_products!(along, inner + vector * lanes);
