@@ -15,18 +15,20 @@ const TURN: usize = 4;
 /// prefetches would stall it.
 #[derive(Clone, Copy)]
 pub(super) struct Ahead {
-    /// The run that is being fetched, and how far it has got.
+    /// The run that is being fetched, and the turns that it has had.
     run: *const u8,
     done: usize,
     runs: usize,
     len: usize,
     step: usize,
+    /// The turns for each run, and the bytes for each turn.
+    turns: usize,
     pace: usize,
 }
 
 impl Ahead {
     pub(super) fn new(run: *const u8, runs: usize, len: usize, step: usize) -> Self {
-        Self { run, done: 0, runs, len, step, pace: 0 }
+        Self { run, done: 0, runs, len, step, turns: 1, pace: 0 }
     }
 
     /// One of `count` equal parts.
@@ -35,13 +37,16 @@ impl Ahead {
         Self { run: self.run.wrapping_add(first * self.step), runs: end - first, ..self }
     }
 
+    /// Where to fetch from in the next turns, and for how many of them: at least 1, and at most `most`.
     #[inline(always)]
-    fn advance(&mut self) {
-        prefetch(self.run.wrapping_add(self.done));
-        self.done += self.pace;
-        if self.done >= self.len {
+    fn take(&mut self, most: usize) -> (*const u8, usize) {
+        let (from, count) =
+            (self.run.wrapping_add(self.done * self.pace), most.min(self.turns - self.done));
+        self.done += count;
+        if self.done == self.turns {
             (self.run, self.done) = (self.run.wrapping_add(self.step), 0);
         }
+        (from, count)
     }
 }
 
@@ -86,7 +91,8 @@ impl<W: Lane> Strip<W> {
     unsafe fn tiles<I: Isa, const WIDEST: usize>(&self, isa: I) {
         let (lanes, mut ahead, mut col) = (lanes::<W, I>(), self.ahead, 0);
         let turns = self.cols.div_ceil(WIDEST * lanes) * self.depth.div_ceil(TURN);
-        ahead.pace = ((ahead.runs * ahead.len) as u32).div_ceil(turns as u32).min(64) as usize;
+        ahead.turns = (turns / ahead.runs.max(1)).max(TURN);
+        ahead.pace = ahead.len.div_ceil(ahead.turns).min(64);
         while col < self.cols {
             macro_rules! tile {
                 ($vectors:expr) => {{
@@ -151,11 +157,17 @@ impl<W: Lane> Strip<W> {
                 }
             };
         }
-        for turn in 0..depth / TURN {
-            ahead.advance();
-            for inner in 0..TURN {
-                add_products!(TURN * turn + inner);
+        let (mut done, pace) = (0, ahead.pace);
+        while done < depth / TURN {
+            let (mut next, count) = ahead.take(depth / TURN - done);
+            for turn in done..done + count {
+                prefetch(next);
+                next = next.wrapping_add(pace);
+                for inner in 0..TURN {
+                    add_products!(TURN * turn + inner);
+                }
             }
+            done += count;
         }
         for inner in depth / TURN * TURN..depth {
             add_products!(inner);

@@ -158,7 +158,7 @@ impl<const VNNI: bool> Isa for Avx2<VNNI> {
         cast(unsafe {
             match VNNI {
                 true => _mm256_dpwssd_avx_epi32(sums, a, b),
-                false => _mm256_add_epi32(sums, _mm256_madd_epi16(a, b)),
+                false => opaque(_mm256_add_epi32(sums, _mm256_madd_epi16(a, b))),
             }
         })
     }
@@ -214,6 +214,18 @@ impl<const VNNI: bool> Isa for Avx512<VNNI> {
             }
         })
     }
+}
+
+/// Hides where a sum came from. The compiler would otherwise regroup the additions of several steps, and run
+/// out of registers.
+#[inline]
+#[target_feature(enable = "avx")]
+fn opaque(mut sums: __m256i) -> __m256i {
+    // SAFETY: it is only a comment.
+    unsafe {
+        std::arch::asm!("/* {0} */", inout(ymm_reg) sums, options(pure, nomem, nostack, preserves_flags))
+    };
+    sums
 }
 
 /// # Safety
