@@ -1,188 +1,87 @@
-#!/usr/bin/env python3
-"""Checks the `generate` example's tokens against a model in NumPy.
+"""Compares `hotbay compute` with NumPy. Usage: against_numpy.py HOTBAY, in a scratch folder."""
 
-Usage: tests/against_numpy.py EXAMPLE DIR
-
-DIR holds the CPU, attention and OpenCL plugins. The example downloads the model.
-"""
-
-import json
-import os
-import queue
-import shutil
-import signal
+import itertools
 import subprocess
 import sys
-import tempfile
-import threading
-import time
-from pathlib import Path
 
 import numpy as np
 
-sys.path.append(str(Path(__file__).parent.parent / "scripts"))
-from llama_numpy import FOLDER, Llama
-
-PATIENCE_SECONDS = 300
-QUESTION = "Why is the sky blue? Réponds vite. 🚢"
-# It is read in two parts.
-LONG = " ".join(f"Crate {number} was loaded." for number in range(40)) + " How many were there?"
-# How far a token's score may be below the best. Exact weights leave room only for a tie. The
-# others round the weights to 8 bits, or the activations to a half type.
-EXACT, ROUNDED = 1e-3, 0.5
+rng = np.random.default_rng(1)
+TOLERANCE = {"f2": 2e-3, "f4": 2e-5, "f8": 1e-12}
+# Memory order, byte order and header version, taken in turn for each file.
+forms = itertools.cycle(itertools.product("CF", "<>", [(1, 0), (2, 0), (3, 0)]))
+checks = 0
 
 
-class Example:
-    def __init__(self, program, plugins, *flags):
-        command = [program, "--json", "--plugins", plugins, *flags]
-        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-        self.process = subprocess.Popen(command, encoding="utf-8", **pipes)
-        self.lines, self.news = queue.Queue(), []
-        threading.Thread(target=self.read_lines, daemon=True).start()
-        threading.Thread(target=self.read_news, daemon=True).start()
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, failure, *_):
-        self.process.stdin.close()
-        if failure:
-            self.process.kill()
-        assert self.process.wait(PATIENCE_SECONDS) == 0 or failure
-
-    def read_lines(self):
-        for line in self.process.stdout:
-            self.lines.put(json.loads(line))
-        self.lines.put(None)
-
-    def read_news(self):
-        for line in self.process.stderr:
-            print("  example:", line, end="", flush=True)
-            self.news.append(line)
-
-    def has_said(self, words):
-        return any(words in line for line in self.news)
-
-    def ask(self, text, meanwhile=lambda: None):
-        """Returns the prompt's tokens, the answer's, and the providers at its end."""
-        print(text, file=self.process.stdin, flush=True)
-        prompt, tokens = self.lines.get(timeout=PATIENCE_SECONDS)["prompt"], []
-        while "token" in (line := self.lines.get(timeout=PATIENCE_SECONDS)):
-            tokens.append(line["token"])
-            if len(tokens) == 2:
-                meanwhile()
-        return prompt, tokens, line["providers"]
-
-    def kill_workers(self):
-        children = Path(f"/proc/{self.process.pid}/task").glob("*/children")
-        for child in " ".join(file.read_text() for file in children).split():
-            if "libhotbay_cpu" in Path(f"/proc/{child}/maps").read_text():
-                os.kill(int(child), signal.SIGKILL)
+def array(shape, dtype, nan=False):
+    values = rng.normal(size=shape) if dtype[0] == "f" else rng.integers(-100, 100, size=shape)
+    values = np.asarray(values).astype(dtype)
+    if nan and values.size:
+        values.flat[values.size // 2] = np.nan
+    return values
 
 
-def check(reference, what, answer, margin):
-    prompt, tokens, _ = answer
-    assert len(tokens) >= 4, f"{what}: only {tokens}"
-    reference.forget()
-    scores = reference.read(prompt + tokens[:-1], scored=len(tokens))
-    behind = scores.max(1) - scores[range(len(tokens)), tokens]
-    assert behind.max() <= margin, f"{what}: {tokens}, where the reference has {scores.argmax(1)}"
-    print(f"{what}: {(behind == 0).sum()} of {len(tokens)} tokens are the reference's first choice")
+def save(name, values):
+    order, endian, version = next(forms)
+    stored = np.asarray(values.astype(values.dtype.newbyteorder(endian)), order=order)
+    with open(name, "wb") as file:
+        np.lib.format.write_array(file, stored, version=version)
+    return name
 
 
-def through_changes(example, reference, builds, plugins):
-    """The same answer is written over and over, until each change has taken effect."""
-    first = example.ask(QUESTION)
-    check(reference, "isolated", first, EXACT)
-    assert first[2] == ["cpu"], first[2]
-
-    def go_on(is_done, meanwhile=lambda: None):
-        deadline = time.monotonic() + PATIENCE_SECONDS
-        while True:
-            _, tokens, providers = example.ask(QUESTION, meanwhile)
-            assert tokens == first[1], f"{tokens}, not {first[1]}"
-            if is_done(providers):
-                return
-            assert time.monotonic() < deadline, "the change has not taken effect"
-
-    shutil.copy(builds / "libhotbay_attention.so", plugins)
-    go_on(lambda providers: providers == ["cpu", "attention"])
-    with (plugins / "libhotbay_cpu.so").open("ab") as file:
-        file.write(b"\0")
-    go_on(lambda _: example.has_said(" 0 bytes copied"))
-    # A kill between two calls fails none, so it may take a few.
-    go_on(lambda _: example.has_said("redoing a step"), example.kill_workers)
-    assert not example.has_said("rolled-back")
-    print("the answer stayed the same through a new plugin, a swap and a killed worker")
+def check(args, expected, scale=1.0):
+    global checks
+    subprocess.run(
+        [sys.argv[1], "compute", *args, "-o", "out.npy"], check=True, stdout=subprocess.DEVNULL
+    )
+    got, expected = np.load("out.npy"), np.asarray(expected)
+    assert (got.shape, got.dtype) == (expected.shape, expected.dtype), (args, got, expected)
+    if got.dtype.kind == "f":
+        tolerance = TOLERANCE[got.dtype.str[1:]]
+        np.testing.assert_allclose(
+            got, expected, rtol=tolerance, atol=tolerance * scale, err_msg=str(args)
+        )
+    else:
+        np.testing.assert_array_equal(got, expected, err_msg=str(args))
+    checks += 1
 
 
-def write_small_model(folder):
-    """One with random weights and a head of its own. A debug build converts the real one slowly."""
-    hidden, wide, keys, words = 48, 80, 24, 49152
-    config = json.loads((FOLDER / "config.json").read_text())
-    config.update(hidden_size=hidden, intermediate_size=wide, tie_word_embeddings=False)
-    config.update(num_attention_heads=4, num_key_value_heads=2, num_hidden_layers=2)
-    shapes = {
-        "model.embed_tokens": (words, hidden),
-        "lm_head": (words, hidden),
-        "model.norm": (hidden,),
-    }
-    for layer in ("model.layers.0", "model.layers.1"):
-        for name, rows in (("q", hidden), ("k", keys), ("v", keys), ("o", hidden)):
-            shapes[f"{layer}.self_attn.{name}_proj"] = rows, hidden
-        shapes[f"{layer}.mlp.gate_proj"] = shapes[f"{layer}.mlp.up_proj"] = wide, hidden
-        shapes[f"{layer}.mlp.down_proj"] = hidden, wide
-        shapes[f"{layer}.input_layernorm"] = shapes[f"{layer}.post_attention_layernorm"] = (hidden,)
-    header, data, random = {}, b"", np.random.default_rng(1)
-    for name, shape in shapes.items():
-        values = random.standard_normal(shape, np.float32) * (0.2 if len(shape) == 2 else 1)
-        start, data = len(data), data + (values.view(np.uint32) >> 16).astype("<u2").tobytes()
-        header[f"{name}.weight"] = {
-            "dtype": "BF16",
-            "shape": shape,
-            "data_offsets": [start, len(data)],
-        }
-    text = json.dumps(header).encode()
-    folder.mkdir()
-    (folder / "model.safetensors").write_bytes(len(text).to_bytes(8, "little") + text + data)
-    (folder / "config.json").write_text(json.dumps(config))
-    shutil.copy(FOLDER / "tokenizer.json", folder)
-    return folder
+PRODUCTS = [
+    ((1, 1), (1, 1)), ((7, 13), (13, 5)), ((129, 67), (67, 131)), ((0, 4), (4, 3)), ((3, 0), (0, 5)),
+    ((3, 4), (4, 0)), ((5,), (5,)), ((5,), (5, 3)), ((2, 3, 5), (5,)), ((2, 1, 3, 5), (4, 5, 2)),
+    ((3, 5), (2, 5, 7)), ((0, 3, 5), (5, 2)),
+]  # fmt: skip
+SHAPES = [(), (1,), (0,), (3, 0, 2), (7, 11, 3), (100_003,)]
 
+for index, (left, right) in enumerate(PRODUCTS):
+    for dtype in ["f4", ["f8", "f2", "i4", "u1"][index % 4]]:
+        a, b = array(left, dtype, nan=dtype == "f4" and index % 2 == 0), array(right, dtype)
+        check(["matmul", save("a.npy", a), save("b.npy", b)], a @ b, scale=left[-1] ** 0.5)
 
-def main():
-    program, builds = sys.argv[1], Path(sys.argv[2])
-    with tempfile.TemporaryDirectory() as scratch:
-        plugins = Path(scratch)
-        shutil.copy(builds / "libhotbay_cpu.so", plugins)
-        with Example(program, plugins, "--isolate", "--tokens=12") as example:
-            example.ask(QUESTION)
-            reference = Llama(FOLDER)
-            through_changes(example, reference, builds, plugins)
+for index, shape in enumerate(SHAPES):
+    for dtype, nan in [("f4", False), ("f8", True), (["i1", "u2", "f2"][index % 3], False)]:
+        x, y = array(shape, dtype, nan), array(shape, dtype)
+        files = [save("x.npy", x), save("y.npy", y)]
+        wide = x.astype("f8") if dtype[0] == "f" else x
+        total = wide.sum().astype(x.sum().dtype)
+        check(["sum", files[0]], total, scale=x.size**0.5)
+        blend = np.asarray(2 * wide.astype("f8") + np.tanh(y.astype("f8")))
+        bindings = ["a=2", f"x={files[0]}", f"y={files[1]}"]
+        check(
+            ["map", "out = a * x + tanh(y)", *bindings],
+            blend.astype(dtype if dtype[0] == "f" else "f8"),
+        )
+        if x.size:
+            check(["max", files[0]], x.max())
 
-        with Example(program, plugins, "--tokens=12", "--raw") as example:
-            check(reference, "a long prompt", example.ask(LONG), EXACT)
-
-        small = write_small_model(plugins / ".model")
-        shutil.copy(builds / "libhotbay_opencl.so", plugins)
-        for way, weights, margin in (
-            ("--device=cpu:0", "f32", EXACT),
-            ("--device=cpu:0", "q8", ROUNDED),
-            ("--device=cpu:0 --built-in", "f16", ROUNDED),
-            ("--device=opencl:0", "f32", EXACT),
-            ("--device=opencl:0", "bf16", ROUNDED),
-            ("--device=opencl:0", "q8", ROUNDED),
-        ):
-            flags = [
-                *way.split(),
-                f"--weights={weights}",
-                f"--model={small}",
-                "--tokens=8",
-                "--raw",
-            ]
-            with Example(program, plugins, *flags) as example:
-                check(Llama(small), f"{way}, {weights}", example.ask(QUESTION), margin)
-
-
-if __name__ == "__main__":
-    main()
+x, row = array((5, 7), "i2"), array((7,), "i2")
+files = [save("x.npy", x), save("row.npy", row)]
+check(["add", *files], x + row)
+check(["mul", *files], x * row)
+check(["axpy", "-3", *files], -3 * x + row)
+check(["sum", "--per-row", files[0]], x.sum(axis=-1))
+check(["max", "--per-row", files[0]], x.max(axis=-1))
+check(["map", "out = 3 * (x - y)", "x=x.npy", "y=row.npy"], 3 * (x - row))
+with np.errstate(all="ignore"):
+    check(["map", "out = x / (y - y)", "x=x.npy", "y=row.npy"], x / (row - row))
+print(f"{checks} results agree with NumPy {np.__version__}")
