@@ -4,6 +4,7 @@ It is the reference for that example's tokens, and one of the peers for its spee
 """
 
 import json
+import os
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,8 @@ from numpy.typing import NDArray
 Array = NDArray[np.float32]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Where the example keeps what it has downloaded.
-FOLDER = Path.home() / ".cache/hotbay/models" / MODEL
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+FOLDER = CACHE / "hotbay/models" / MODEL
 
 
 def read_bf16(path: Path) -> dict[str, Array]:
