@@ -15,21 +15,23 @@ use number::{Arithmetic, Number};
 
 impl Ops for Cpu {
     fn supports(&self, _: u32, op: &Op<()>) -> bool {
-        op.has_usual_types() || is_narrow_product(op)
+        is_supported(op)
     }
 
     #[inline]
     fn run(&self, stream: &mut Stream, op: Op<Span<'_, HostMemory>>) -> Result<()> {
         let op = op.map(Place::of);
-        if !(op.has_usual_types() || is_narrow_product(&op)) {
+        if !is_supported(&op) {
             return Err(op.unsupported());
         }
         with_element!(op.types().0, T => run::<T>(stream, &op), else Err(op.unsupported()))
     }
 }
 
-fn is_narrow_product<R>(op: &Op<R>) -> bool {
-    matches!(op, Op::Matmul(_)) && op.types() == (DataType::I8, DataType::I32)
+#[inline]
+fn is_supported<R>(op: &Op<R>) -> bool {
+    op.has_usual_types()
+        || matches!(op, Op::Matmul(_)) && op.types() == (DataType::I8, DataType::I32)
 }
 
 fn run<T: Number>(stream: &mut Stream, op: &Op<Place>) -> Result<()> {

@@ -51,7 +51,16 @@ impl<W: Lane, O: Number<Wide = W::Wide>> Output<W> for Scaled<O> {
 
     unsafe fn finish(&self, tile: &Tile, sums: Rows<W>) {
         // SAFETY: the caller's promise.
-        unsafe { with_isa!(f32, |isa| self.store(isa, tile, sums)) }
+        unsafe {
+            if self.beta == Arithmetic::ZERO && self.bias.is_none() {
+                // With these two as constants, the compiler takes their tests out of the loop.
+                with_isa!(f32, |isa| {
+                    Self { beta: Arithmetic::ZERO, bias: None, ..*self }.store(isa, tile, sums)
+                })
+            } else {
+                with_isa!(f32, |isa| self.store(isa, tile, sums))
+            }
+        }
     }
 }
 

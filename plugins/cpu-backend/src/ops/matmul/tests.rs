@@ -8,8 +8,8 @@ use super::*;
 use crate::workers::Crew;
 
 /// Each reaches another way of multiplying, or another edge of one: thin with either side, more than one block
-/// along `k`, more than one tile, hungry, and flipped.
-const SIZES: [[usize; 3]; 12] = [
+/// along `k`, more than one tile, hungry, flipped, and in slabs.
+const SIZES: [[usize; 3]; 14] = [
     [1, 1, 1],
     [1, 67, 131],
     [2, 6301, 5],
@@ -22,6 +22,8 @@ const SIZES: [[usize; 3]; 12] = [
     [70, 1031, 70],
     [700, 9, 139],
     [33, 5, 2100],
+    [1, 1201, 901],
+    [3, 4099, 261],
 ];
 
 fn multiply<T: Element>(
@@ -42,7 +44,8 @@ fn multiply<T: Element>(
         m,
         k,
         n,
-        batch: 2,
+        // Only a single product is cut into slabs.
+        batch: if k * n > 1 << 20 { 1 } else { 2 },
         alpha: [1.0, -2.0][variant % 2],
         beta: [0.0, 3.0][variant / 2],
         a: matrix(place(a), m, k, variant & 2 != 0),

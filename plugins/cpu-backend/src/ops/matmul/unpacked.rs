@@ -2,7 +2,7 @@
 //!
 //! Both add to `sums` the products of some rows of `a` with each line of `b`. `a` must be as
 //! [`pack::rows`](super::pack::rows) leaves it, the rows of `sums` must be padded to a cache line, and the
-//! block must lie inside its factor. It must start at a multiple of 64 along `k`.
+//! block must lie inside its factor. With scales, it must start at a multiple of 64 along `k`.
 
 use bytemuck::Zeroable;
 
@@ -150,47 +150,42 @@ pub(super) unsafe fn sweep<T: Stored, I: Isa>(
     b: Lines<T>,
     sums: Rows<T::Lane>,
 ) {
-    /// The stored rows in one pass, and how far ahead in each it fetches.
+    /// The stored rows in one pass.
     const PASS: usize = 8;
-    const AHEAD_BYTES: usize = 128;
-    let step = PASS / T::Lane::DEPTH;
-    let (lanes, width) = (lanes::<T::Lane, I>(), WIDTH * lanes::<T::Lane, I>());
-    let whole = b.count / width * width;
-    let lead = (AHEAD_BYTES / size_of::<T>()).min(whole);
+    let (step, lanes) = (PASS / T::Lane::DEPTH, lanes::<T::Lane, I>());
     for pass in 0..b.depth.div_ceil(step) {
         let inner = pass * step..b.depth.min((pass + 1) * step);
         let mut line = 0;
-        while line < whole {
-            let (start, next) = match line + lead {
-                next if next < whole => (inner.start, next),
-                next => (inner.end, next - whole),
+        macro_rules! tile {
+            ($rows:expr, $vectors:expr, $row:expr) => {
+                // SAFETY: the caller's promise. Only a tile of one vector has lines outside the block.
+                unsafe {
+                    sweep_tile::<T, I, { $rows }, { $vectors }>(
+                        isa,
+                        a.from($row, 0),
+                        (b, line, inner.clone()),
+                        sums.from($row, line),
+                    )
+                }
             };
+        }
+        // One row leaves the registers for a wider tile, which takes whole cache lines even of i8.
+        while rows == 1 && line + 2 * WIDTH * lanes <= b.count {
+            tile!(1, 2 * WIDTH, 0);
+            line += 2 * WIDTH * lanes;
+        }
+        while line + WIDTH * lanes <= b.count {
             for row in 0..PASS {
-                for part in 0..(width * size_of::<T>()).div_ceil(64) {
-                    prefetch(b.row(start, row).wrapping_add(next).wrapping_byte_add(64 * part));
+                for part in 0..(WIDTH * lanes * size_of::<T>()).div_ceil(64) {
+                    let here = b.row(inner.start, row).wrapping_add(line);
+                    prefetch(here.wrapping_byte_add(128 + 64 * part));
                 }
             }
-            // SAFETY: the caller's promise, and the tile's lines are all inside the block.
-            by_rows!(rows, |row, R| unsafe {
-                sweep_tile::<T, I, R, WIDTH>(
-                    isa,
-                    a.from(row, 0),
-                    (b, line, inner.clone()),
-                    sums.from(row, line),
-                )
-            });
-            line += width;
+            by_rows!(rows, |row, R| tile!(R, WIDTH, row));
+            line += WIDTH * lanes;
         }
         while line < b.count {
-            // SAFETY: the caller's promise.
-            by_rows!(rows, |row, R| unsafe {
-                sweep_tile::<T, I, R, 1>(
-                    isa,
-                    a.from(row, 0),
-                    (b, line, inner.clone()),
-                    sums.from(row, line),
-                )
-            });
+            by_rows!(rows, |row, R| tile!(R, 1, row));
             line += lanes;
         }
     }
