@@ -64,7 +64,7 @@ use std::time::Duration;
 pub(crate) use cells::{BufferCell, Command, KernelCell, Region};
 pub(crate) use device::Device;
 pub(crate) use direct::Pin;
-pub(crate) use named::{Answer, Attempt};
+pub(crate) use named::{Answer, Attempt, Start};
 pub(crate) use provider::{Plan, Provider, is_stand_in, stand_in};
 pub(crate) use queue::Queue;
 pub(crate) use registry::{OpCell, Rank, Registry, Wanted};

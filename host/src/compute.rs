@@ -25,6 +25,8 @@ mod named;
 mod ops;
 mod transfer;
 
+#[doc(hidden)]
+pub mod binding;
 mod private;
 
 mod cases;

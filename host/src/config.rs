@@ -26,6 +26,7 @@ const MOST_BYTES: u64 = 1 << 20;
 pub(crate) struct Sources {
     pub(crate) document: Option<Document>,
     pub(crate) plugin_dirs: Vec<PathBuf>,
+    pub(crate) package_dirs: Vec<PathBuf>,
     pub(crate) policy: Option<Policy>,
     pub(crate) isolation: Option<Isolation>,
     /// Unlike the others, it gives way to the config.
@@ -57,7 +58,10 @@ impl Sources {
             self.plugin_dirs
                 .extend(std::env::split_paths(&list).filter(|dir| dir != Path::new("")));
         }
-        self.plugin_dirs.iter_mut().for_each(|dir| *dir = absolute(dir));
+        self.plugin_dirs
+            .iter_mut()
+            .chain(&mut self.package_dirs)
+            .for_each(|dir| *dir = absolute(dir));
         self.document =
             match self.document.or_else(|| Some(Document::File(variable("HOTBAY_CONFIG")?.into())))
             {
@@ -117,6 +121,7 @@ impl Sources {
             problems.extend(settings.refuse_isolation());
         }
         settings.remember_crashes.get_or_insert(self.remember_crashes);
+        settings.package_dirs = self.package_dirs.clone();
         if !self.plugin_dirs.is_empty() {
             settings.plugin_dirs = Some(self.plugin_dirs.clone());
         }

@@ -9,6 +9,8 @@ mod layout;
 
 mod signature;
 
+mod bound;
+
 mod bind;
 mod case;
 mod infer;
@@ -25,9 +27,10 @@ use hotbay_plugin_api::{DataType, Manifest, OpMemory, SwapMode};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+pub(crate) use bind::Given;
 #[cfg(unix)]
-pub(crate) use bind::SentBound;
-pub(crate) use bind::{Bound, Given, Placed};
+pub(crate) use bound::SentBound;
+pub(crate) use bound::{Bound, Placed};
 pub(crate) use case::OpCase;
 pub(crate) use document::{Document, Role};
 pub(crate) use example::Example;

@@ -77,12 +77,12 @@ pub use backend::fuzz_worker_protocol;
 #[doc(hidden)]
 pub use catalog::fuzz_windows_library;
 pub use catalog::inspect;
-#[doc(hidden)]
-pub use compute::OpCheck;
 pub use compute::{
     Accelerator, Arg, Buffer, Context, Extent, Frozen, Grid, Kernel, Lease, MappedFile, Matmul,
     NamedOp, Slice, SliceMut, Stream, StreamEvent, View, ViewMut, WatchedOp,
 };
+#[doc(hidden)]
+pub use compute::{OpCheck, binding};
 pub use definition::OperandShape;
 pub use error::{Code, Error, Result};
 pub use host::{Accelerators, Builder, Host, Installed, OpListing, OpProvider};

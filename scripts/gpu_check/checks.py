@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -94,6 +95,11 @@ def isolation(machine: Machine) -> str:
     )
 
 
+def python_tensors(machine: Machine) -> str:
+    driver = machine.settings.get("driver_library", "libcuda.so.1")
+    return quoted(machine.run(sys.executable, "-B", "-m", "gpu_check.cuda_tensors", driver))
+
+
 def sanitizer(machine: Machine) -> str:
     program = machine.tool("compute-sanitizer")
     if machine.simulated or not program:
@@ -142,6 +148,7 @@ STEPS = [
     Step("large-swap", 20, large_swap),
     Step("isolation", 30, isolation),
     Step("graph-capture", 15, lambda machine: quoted(run_tests(machine, CAPTURE), 1)),
+    Step("python-tensors", 25, python_tensors),
     Step("timings", 100, timings.run),
     Step("sanitizer", 45, sanitizer),
     Step("embed", 25, embed),

@@ -45,6 +45,7 @@ class Machine:
 
         self.environment = dict(os.environ)
         self.environment.pop("HOTBAY_PLUGINS", None)
+        self.environment["PYTHONPATH"] = f"{scratch}/python:{os.environ.get('PYTHONPATH', '')}"
         settings = {"cache_dir": "cache"}
         if self.wheels:
             settings["python_environment"] = str(self.wheels)

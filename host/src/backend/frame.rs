@@ -166,11 +166,11 @@ impl<'a, B: Copy> Frame<'a, B> {
         let _ = self.locate(0, (0, 0), |_| Ok((0, 0)));
     }
 
-    /// Each operand that is present, with its place and its address.
+    /// Each operand that is present, with its place if it is in a buffer, and its address.
     #[cfg_attr(windows, expect(dead_code, reason = "Windows has no workers"))]
-    pub(super) fn located(&self) -> impl Iterator<Item = (&Placed<B>, Place, *mut u8)>
+    pub(super) fn located(&self) -> impl Iterator<Item = (&Placed<B>, Option<Place>, *mut u8)>
     where
-        B: Into<Place>,
+        B: Into<Option<Place>>,
     {
         let operands = self.bound.operands.iter().zip(&self.tensors);
         operands.filter_map(|(it, tensor)| {

@@ -123,6 +123,15 @@ impl BufferCell {
         self.foreign.is_some() && !self.is_detached.load(Relaxed)
     }
 
+    /// The caller must be inside a gate, so that a swap either sees the pin or has ended.
+    pub(crate) fn add_pin(&self) {
+        self.pins.fetch_add(1, Relaxed);
+    }
+
+    pub(crate) fn remove_pin(&self) {
+        self.pins.fetch_sub(1, Release);
+    }
+
     /// Valid only inside a gate.
     #[inline(always)]
     pub(super) fn handle(&self) -> BufferHandle {

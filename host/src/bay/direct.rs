@@ -2,7 +2,7 @@
 //! leases. Here is where a failure reaches whoever reads its data.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::sync::atomic::Ordering::Release;
 use std::time::Duration;
 
 use super::Bay;
@@ -24,7 +24,7 @@ pub(crate) struct Pin<'a> {
 
 impl Drop for Pin<'_> {
     fn drop(&mut self) {
-        self.cell.pins.fetch_sub(1, Release);
+        self.cell.remove_pin();
     }
 }
 
@@ -123,7 +123,7 @@ impl Bay {
             Some(memory) => memory.address,
             None => cell.device.counted(serving.host_address(cell.handle()))?,
         };
-        cell.pins.fetch_add(1, Relaxed);
+        cell.add_pin();
         if writes {
             self.marks.clear(cell.index);
         }

@@ -18,7 +18,7 @@ use super::provider::Plan;
 use super::queue::{Inside, Queue, SLICE};
 use super::registry::OpCell;
 use super::submit::{OtherWork, UNBOUNDED, log};
-use crate::backend::{Access, Frame, Repeat, Space, Touch, UncheckedCall};
+use crate::backend::{Access, Frame, Place, Repeat, Space, Touch, UncheckedCall};
 use crate::definition::{Bound, OpCase, Placed, Role};
 use crate::error::{Code, Error, Result};
 use crate::observe::TIMED_EVERY;
@@ -27,11 +27,43 @@ use crate::sync::MutexGuard;
 /// On a GPU a call weighs this many times its operands' size, as a native kernel does.
 const GPU_WEIGHT_FACTOR: usize = 16;
 
+/// Where an operand starts: at an offset in a buffer, or with no buffer at an address in the host's memory.
+/// Only the caller knows of the latter, so it is neither ordered nor marked.
+#[derive(Clone, Copy)]
+pub(crate) struct Start<'a> {
+    cell: Option<&'a BufferCell>,
+    offset: usize,
+}
+
+impl<'a> Start<'a> {
+    #[inline(always)]
+    pub(crate) fn at_address(address: usize) -> Self {
+        Self { cell: None, offset: address }
+    }
+
+    fn region(self) -> Option<Region<'a>> {
+        self.cell.map(|cell| Region { cell, offset: self.offset })
+    }
+}
+
+impl<'a> From<Region<'a>> for Start<'a> {
+    #[inline(always)]
+    fn from(Region { cell, offset }: Region<'a>) -> Self {
+        Self { cell: Some(cell), offset }
+    }
+}
+
+impl From<Start<'_>> for Option<Place> {
+    fn from(start: Start) -> Self {
+        start.region().map(Place::from)
+    }
+}
+
 /// One call, and the plan that is to take it.
 pub(crate) struct Attempt<'a, 'f, 'b> {
     pub(crate) op: &'a OpCell,
     pub(crate) plan: &'a Plan,
-    pub(crate) frame: &'a mut Frame<'f, Region<'b>>,
+    pub(crate) frame: &'a mut Frame<'f, Start<'b>>,
     /// A buffer that only this stream uses, and how many of its bytes the plan has asked for.
     pub(crate) workspace: Option<(Region<'a>, usize)>,
 }
@@ -44,7 +76,8 @@ pub(crate) enum Answer {
 }
 
 /// The bytes of an operand. Strides that two repeats cannot describe are taken to cover their gaps.
-fn touch<'a>(bound: &Bound<Region<'a>>, operand: &Placed<Region<'a>>) -> Touch<Region<'a>> {
+fn touch<'a>(bound: &Bound<Start<'a>>, operand: &Placed<Start<'a>>) -> Option<Touch<Region<'a>>> {
+    let start = operand.start.region()?;
     let ((shape, strides), size) = (bound.axes(operand), operand.data_type.size());
     let access = match operand.role {
         Role::Input => Access::Read,
@@ -57,27 +90,27 @@ fn touch<'a>(bound: &Bound<Region<'a>>, operand: &Placed<Region<'a>>) -> Touch<R
         .collect();
     axes.sort_unstable_by_key(|axis| axis.step);
     let (mut touch, mut repeats) =
-        (Touch::dense(operand.start, access, size.min(operand.extent * size)), 0);
+        (Touch::dense(start, access, size.min(operand.extent * size)), 0);
     for axis in axes.into_iter().filter(|_| operand.extent > 0) {
         match repeats {
             0 if axis.step == touch.bytes => touch.bytes *= axis.count,
             0 | 1 => (touch.repeats[repeats], repeats) = (axis, repeats + 1),
             _ => {
                 let access = if access.writes() { Access::Update } else { access };
-                return Touch::dense(operand.start, access, operand.extent * size);
+                return Some(Touch::dense(start, access, operand.extent * size));
             }
         }
     }
-    touch
+    Some(touch)
 }
 
-fn touches<'a>(bound: &Bound<Region<'a>>) -> SmallVec<[Touch<Region<'a>>; 8]> {
-    bound.operands.iter().flatten().map(|operand| touch(bound, operand)).collect()
+fn touches<'a>(bound: &Bound<Start<'a>>) -> SmallVec<[Touch<Region<'a>>; 8]> {
+    bound.operands.iter().flatten().filter_map(|operand| touch(bound, operand)).collect()
 }
 
 #[inline(always)]
-fn uses<'a, 'b>(bound: &'b Bound<Region<'a>>) -> impl Iterator<Item = (&'a BufferCell, bool)> + 'b {
-    bound.operands.iter().flatten().map(|operand| (operand.start.cell, operand.role != Role::Input))
+fn uses<'a, 'b>(bound: &'b Bound<Start<'a>>) -> impl Iterator<Item = (&'a BufferCell, bool)> + 'b {
+    bound.operands.iter().flatten().filter_map(|it| Some((it.start.cell?, it.role != Role::Input)))
 }
 
 impl Bay {
@@ -113,7 +146,7 @@ impl Bay {
 
     /// Marks what a call has written if it failed, and otherwise clears those bytes.
     #[cold]
-    fn mark(&self, bound: &Bound<Region>, failure: Option<&Error>) {
+    fn mark(&self, bound: &Bound<Start>, failure: Option<&Error>) {
         let mut entries = Vec::new();
         log(&mut entries, &OtherWork { touches: &touches(bound), weight: 0 });
         self.marks.replay(&entries, failure);
@@ -124,7 +157,7 @@ impl Bay {
     fn enter_alone<'q>(
         &self,
         queue: &'q Arc<Queue>,
-        bound: &Bound<Region>,
+        bound: &Bound<Start>,
     ) -> Result<MutexGuard<'q, Inside>> {
         let inside = self.enter_idle(queue)?;
         // The stream's latest command is settled, so a use under its number holds nobody up.
@@ -140,7 +173,7 @@ impl Bay {
     fn enter_after_others<'q>(
         &self,
         queue: &'q Arc<Queue>,
-        bound: &Bound<Region>,
+        bound: &Bound<Start>,
     ) -> Result<MutexGuard<'q, Inside>> {
         uses(bound).try_for_each(|(cell, writes)| self.wait_to_transfer(queue, cell, writes))?;
         // The caller's borrows have kept any new conflict away.
@@ -208,8 +241,9 @@ impl Bay {
             entered.as_ref().map_or(0, |entered| entered.native),
             workspace,
             #[inline(always)]
-            |&Placed { start, .. }| {
-                Ok((address(device, inside, entered.is_some(), start.cell)?, start.offset))
+            |&Placed { start: Start { cell, offset }, .. }| match cell {
+                Some(cell) => Ok((address(device, inside, entered.is_some(), cell)?, offset)),
+                None => Ok((0, offset)),
             },
         )?;
 
@@ -276,7 +310,7 @@ fn other_generation() -> Answer {
 /// A shape that is known takes this call's scalars, so that a trial gets recent ones.
 #[cold]
 #[inline(never)]
-fn note_shape(op: &OpCell, bound: &Bound<Region>, fingerprint: u64, calls: u64) {
+fn note_shape(op: &OpCell, bound: &Bound<Start>, fingerprint: u64, calls: u64) {
     let signature = &op.definition.signature;
     let is_it = |(known, case): &mut (u64, OpCase)| {
         (*known == fingerprint).then(|| case.take_scalars(signature, &bound.scalars)).is_some()

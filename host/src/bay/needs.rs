@@ -2,6 +2,7 @@
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use hotbay_cases::NARROW_PRODUCT;
 use hotbay_plugin_api::{Capabilities, DataType, abi};
 
 use crate::backend::{OpKind, Types};
@@ -28,7 +29,7 @@ pub(crate) struct Needs {
 /// An op's output has its input's type, or the type that this widens to, or is i32 from i8.
 #[inline(always)]
 fn types_bit(Types { input, output }: Types) -> u64 {
-    let is_narrow = input == DataType::I8 && output == DataType::I32;
+    let is_narrow = (input, output) == NARROW_PRODUCT;
     1 << (3 * input.code() + u32::from(output != input) + u32::from(is_narrow))
 }
 
@@ -64,7 +65,7 @@ impl Needs {
             let pairs = DataType::ALL
                 .iter()
                 .flat_map(|&input| [input, input.widened()].map(|output| Types { input, output }))
-                .chain([Types { input: DataType::I8, output: DataType::I32 }]);
+                .chain([Types { input: NARROW_PRODUCT.0, output: NARROW_PRODUCT.1 }]);
             pairs.filter(move |&types| used & types_bit(types) != 0).map(move |types| (kind, types))
         })
     }

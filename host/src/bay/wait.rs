@@ -6,10 +6,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::Bay;
+use super::cells::BufferCell;
 use super::queue::{Inside, Progress, Queue, SLICE};
 use super::submit::CHECKPOINT_SLICE;
 use super::usage::Usage;
-use crate::error::Result;
+use crate::error::{Code, Result};
 use crate::sync::{Instant, MutexGuard};
 use crate::task::{Reply, Task};
 use crate::time_limit::TimeLimit;
@@ -64,6 +65,11 @@ fn wait_for_command(queue: &Queue, number: u64, limit: &TimeLimit, since: Instan
             checkpoint.wait(left().min(CHECKPOINT_SLICE));
         }
     }
+}
+
+fn has_ended_within(queue: &Queue, number: u64, timeout: Duration) -> bool {
+    let waited = wait_for_command(queue, number, &TimeLimit::new(timeout), Instant::now());
+    !waited.is_err_and(|error| *error.code() == Code::TIMEOUT)
 }
 
 /// Returns the failure of the stream's queued work that the program has not been told of, once.
@@ -153,6 +159,31 @@ impl Bay {
         queue.gate.door.check_running().map_err(|error| self.refuse(&queue.device, error))?;
         let mut inside = queue.gate.bypass();
         Ok(queue.tally.count(|| queue.poll_idle(&mut inside, Duration::ZERO)))
+    }
+
+    /// Waits up to `timeout` for the stream to be idle. Returns false only if the time ran out, and leaves any
+    /// failure to the next call.
+    #[inline]
+    pub(crate) fn is_idle_within(&self, queue: &Queue, timeout: Duration) -> bool {
+        if !self.process.is_current() || queue.gate.door.check_running().is_err() {
+            return true;
+        }
+        let Some(inside) = queue.gate.bypass_within(timeout) else { return false };
+        let (is_settled, last) = (queue.is_settled(&inside), inside.submitted);
+        drop(inside);
+        is_settled || queue.is_idle_within(SLICE) || has_ended_within(queue, last, timeout)
+    }
+
+    /// [`is_idle_within`](Self::is_idle_within), for the commands that conflict with a write, or a read.
+    pub(crate) fn is_free_within(
+        &self,
+        cell: &BufferCell,
+        writes: bool,
+        timeout: Duration,
+    ) -> bool {
+        let has_ended =
+            |(queue, number): (Arc<Queue>, u64)| has_ended_within(&queue, number, timeout);
+        !self.process.is_current() || cell.usage.conflicts(writes).into_iter().all(has_ended)
     }
 
     /// Waits on the calling thread for the commands that conflict with a write, or a read.

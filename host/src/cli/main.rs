@@ -51,7 +51,7 @@ struct Common {
     /// Which devices may be used [default: the config's, else prefer-gpu]
     #[arg(long, global = true, value_parser = policies())]
     policy: Option<Policy>,
-    /// Leave out the compiled-in CPU backend
+    /// Leave out the compiled-in CPU backend, and the plugins that came with Python packages
     #[arg(long, global = true)]
     no_builtin: bool,
     /// Run each backend in a worker process, where it may crash or hang (Linux)
@@ -118,6 +118,11 @@ fn policies() -> impl TypedValueParser<Value = Policy> {
 impl Common {
     fn builder(&self) -> Builder {
         let mut builder = self.plugins.iter().fold(Host::builder(), Builder::plugin_dir);
+        // The Python package's launcher sets it.
+        if let Some(dirs) = std::env::var_os("HOTBAY_PACKAGE_PLUGINS").filter(|_| !self.no_builtin)
+        {
+            builder = std::env::split_paths(&dirs).fold(builder, Builder::package_dir);
+        }
         if let Some(file) = &self.config {
             builder = builder.config_file(file);
         }

@@ -2,11 +2,11 @@
 
 use std::fmt;
 
-use hotbay_plugin_api::{Element, Param, Role, Scalar, bf16, f16};
+use hotbay_plugin_api::{DataType, Element, Param, Role, Scalar, bf16, f16};
 
-use super::buffer::{Buffer, Slice, SliceMut};
+use super::buffer::{Buffer, Elements, Slice, SliceMut};
 use crate::backend::Argument;
-use crate::bay::Region;
+use crate::bay::{Region, Start};
 use crate::definition::{Given, Layout};
 use crate::error::{Error, Result};
 
@@ -19,6 +19,13 @@ pub(super) enum Form {
     Plain,
     Shaped(Layout),
     Absent,
+    /// See [`at_address`](super::binding::at_address).
+    AtAddress {
+        address: usize,
+        data_type: DataType,
+        is_written: bool,
+        layout: Layout,
+    },
 }
 
 /// Lists a call's arguments, as in `args![2.0_f32, &x, &mut out]`.
@@ -36,9 +43,8 @@ impl<'a> Arg<'a> {
     }
 
     #[inline(always)]
-    fn range<T: Element>(slice: Slice<'a, T>, role: Role) -> Self {
-        let (start, len) = (slice.region, slice.len());
-        Self(Argument::Range { start, data_type: T::TYPE, len, role }, Form::Plain)
+    pub(super) fn range(Elements { region, data_type, len }: Elements<'a>, role: Role) -> Self {
+        Self(Argument::Range { start: region, data_type, len, role }, Form::Plain)
     }
 
     #[inline(always)]
@@ -48,12 +54,25 @@ impl<'a> Arg<'a> {
 
     /// The argument as a named op's signature checks it.
     #[inline(always)]
-    pub(super) fn given(&self) -> Given<'_, Region<'a>> {
+    pub(super) fn given(&self) -> Given<'_, Start<'a>> {
         match (&self.0, &self.1) {
             (_, Form::Absent) => Given::Absent,
+            (_, &Form::AtAddress { address, data_type, is_written, ref layout }) => Given::Array {
+                start: Start::at_address(address),
+                data_type,
+                len: layout.extent,
+                is_writable: is_written,
+                layout: Some(layout),
+            },
             (&Argument::Range { start, data_type, len, role }, form) => {
                 let layout = if let Form::Shaped(layout) = form { Some(layout) } else { None };
-                Given::Array { start, data_type, len, is_writable: role.writes(), layout }
+                Given::Array {
+                    start: start.into(),
+                    data_type,
+                    len,
+                    is_writable: role.writes(),
+                    layout,
+                }
             }
             (&Argument::Scalar(scalar), _) => number(scalar),
         }
@@ -133,13 +152,13 @@ impl<T: Element> From<T> for Arg<'_> {
 
 impl<'a, T: Element> From<Slice<'a, T>> for Arg<'a> {
     fn from(slice: Slice<'a, T>) -> Self {
-        Self::range(slice, Role::Input)
+        Self::range(slice.untyped(), Role::Input)
     }
 }
 
 impl<'a, T: Element> From<SliceMut<'a, T>> for Arg<'a> {
     fn from(slice: SliceMut<'a, T>) -> Self {
-        Self::range(slice.0, Role::InOut)
+        Self::range(slice.0.untyped(), Role::InOut)
     }
 }
 

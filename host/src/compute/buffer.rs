@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use std::ops::{Bound, RangeBounds};
 use std::sync::Arc;
 
-use hotbay_plugin_api::{Element, MemoryKind};
+use hotbay_plugin_api::{DataType, Element, MemoryKind};
 
 use super::context::Context;
 use crate::bay::{BufferCell, Queue, Region};
@@ -125,7 +125,20 @@ pub struct Slice<'a, T> {
 /// A range of a buffer that work may write. `&mut Buffer` converts to one.
 pub struct SliceMut<'a, T>(pub(super) Slice<'a, T>);
 
-impl<T: Element> Slice<'_, T> {
+/// A range with its type as a value, so that the work on it is compiled once for all types.
+#[derive(Clone, Copy)]
+pub(super) struct Elements<'a> {
+    pub(super) region: Region<'a>,
+    pub(super) data_type: DataType,
+    pub(super) len: usize,
+}
+
+impl<'a, T: Element> Slice<'a, T> {
+    #[inline(always)]
+    pub(super) fn untyped(self) -> Elements<'a> {
+        Elements { region: self.region, data_type: T::TYPE, len: self.len }
+    }
+
     /// The number of elements.
     pub fn len(&self) -> usize {
         self.len

@@ -8,15 +8,17 @@
 use std::sync::Arc;
 
 use hotbay_plugin_api::{
-    DataType, Element, KernelSource, Language, OpName, Reduction, bf16, f16, with_element,
+    DataType, KernelSource, Language, OpName, Reduction, Role, Scalar, bf16, f16, with_element,
 };
 
 use super::accelerator::Accelerator;
-use super::buffer::Buffer;
+use super::argument::Arg;
+use super::buffer::{Buffer, Elements, Slice};
 use super::matmul::Matmul;
 use super::private::Examinee;
 use super::stream::Stream;
-use crate::backend::Instance;
+use crate::backend::{Instance, OpKind};
+use crate::bay::Command;
 use crate::error::{Code, Error, Result};
 use crate::observe::Reading;
 use crate::time_limit::TimeLimit;
@@ -24,30 +26,31 @@ use crate::time_limit::TimeLimit;
 /// Odd, and long enough to reach both the vector part of a loop and its tail.
 const LEN: usize = 67;
 
-trait Whole: Element {
-    fn of(value: u8) -> Self;
-}
-
-macro_rules! whole {
-    ($($type:ty),*) => {$(
-        impl Whole for $type {
-            fn of(value: u8) -> Self {
-                value as $type
-            }
-        }
-    )*};
-}
-whole!(f32, f64, i8, i16, i32, i64, u8, u16, u32, u64);
-
-impl Whole for f16 {
-    fn of(value: u8) -> Self {
-        value.into()
+/// A small whole number as an element of this type.
+fn element(data_type: DataType, value: u8) -> Scalar {
+    match data_type {
+        DataType::F16 => Scalar::new(f16::from(value)),
+        DataType::Bf16 => Scalar::new(bf16::from(value)),
+        DataType::I8 => Scalar::new(value as i8),
+        DataType::F32 => Scalar::new(f32::from(value)),
+        DataType::F64 => Scalar::new(f64::from(value)),
+        DataType::I16 => Scalar::new(i16::from(value)),
+        DataType::I32 => Scalar::new(i32::from(value)),
+        DataType::I64 => Scalar::new(i64::from(value)),
+        DataType::U16 => Scalar::new(u16::from(value)),
+        DataType::U32 => Scalar::new(u32::from(value)),
+        DataType::U64 => Scalar::new(u64::from(value)),
+        _ => Scalar::new(value),
     }
 }
 
-impl Whole for bf16 {
-    fn of(value: u8) -> Self {
-        value.into()
+/// A buffer with its type as a value. Generic checks would be compiled for every pair of types.
+struct Array(Buffer<u8>, DataType);
+
+impl Array {
+    fn all(&self) -> Elements<'_> {
+        let (region, data_type) = (Slice::from(&self.0).region, self.1);
+        Elements { region, data_type, len: self.0.len() / data_type.size() }
     }
 }
 
@@ -81,7 +84,7 @@ impl Examinee<'_> {
         let can = &self.device.facts.capabilities;
         Checker::run(self, |checker| {
             for &data_type in &can.data_types {
-                with_element!(data_type, T => checker.ops::<T>()?, else ());
+                checker.ops(data_type)?;
             }
             if can.languages.contains(&Language::PORTABLE) && can.supports_type(DataType::F32) {
                 checker.kernels()?;
@@ -95,7 +98,7 @@ impl Examinee<'_> {
     pub(crate) fn spot_check(self) -> Result<Checked> {
         let types = &self.device.facts.capabilities.data_types;
         Checker::run(self, |checker| match types.get(&DataType::F32).or(types.first()) {
-            Some(&data_type) => with_element!(data_type, T => checker.ops::<T>(), else Ok(())),
+            Some(&data_type) => checker.ops(data_type),
             None => Ok(()),
         })
     }
@@ -104,11 +107,11 @@ impl Examinee<'_> {
     pub(crate) fn rehearse_swap(self, next: &Arc<Instance>) -> Result<Checked> {
         Checker::run(self, |checker| {
             let values = pattern(LEN, 8, 13);
-            let buffer = checker.upload::<u32>(&values)?;
+            let buffer = checker.upload(DataType::U32, &values)?;
             let endless = TimeLimit::endless();
             checker.stream.bay().swap(next, next.devices()?, None, &endless, &endless).0?;
             self.instance.destroy_leftovers();
-            checker.expect("a handover", &buffer, values)
+            checker.expect("a handover", &buffer, &values)
         })
     }
 }
@@ -139,104 +142,131 @@ impl Checker {
         self.stream.context().accelerator()
     }
 
-    fn upload<T: Whole>(&self, values: &[u8]) -> Result<Buffer<T>> {
-        self.stream.upload(&values.iter().map(|&value| T::of(value)).collect::<Vec<_>>())
+    fn upload(&self, data_type: DataType, values: &[u8]) -> Result<Array> {
+        let bytes = |&value| {
+            element(data_type, value).bits().to_ne_bytes().into_iter().take(data_type.size())
+        };
+        Ok(Array(
+            self.stream.upload(&values.iter().flat_map(bytes).collect::<Vec<_>>())?,
+            data_type,
+        ))
     }
 
-    fn expect<T: Whole>(
+    fn zeros(&self, data_type: DataType, len: usize) -> Result<Array> {
+        Ok(Array(self.stream.alloc_zeroed(len * data_type.size())?, data_type))
+    }
+
+    fn expect(
         &mut self,
         what: &str,
-        buffer: &Buffer<T>,
-        expected: impl IntoIterator<Item = u8>,
+        &Array(ref buffer, data_type): &Array,
+        expected: &[u8],
     ) -> Result<()> {
         self.answers += 1;
-        let answers = self.stream.download(buffer)?.into_iter().zip(expected).enumerate();
-        let mut wrong = answers.filter(|(_, (got, expected))| *got != T::of(*expected));
-        let Some((index, (got, expected))) = wrong.next() else { return Ok(()) };
-        let (device, data_type) = (self.accelerator().id(), T::TYPE);
-        let message =
-            format!("{what} of {data_type} on {device} gave {got:?} at {index}, not {expected}");
-        Err(Error::new(Code::WRONG_ANSWER, message, "use another build, and tell its author"))
-    }
-
-    fn memory(&mut self) -> Result<()> {
-        let values = pattern(LEN, 1, 13);
-        let source = self.upload::<u32>(&values)?;
-        self.expect("an upload", &source, values.clone())?;
-        let mut target = self.stream.context().alloc_zeroed::<u32>(LEN)?;
-        self.stream.copy(source.slice(5..25)?, target.slice_mut(1..21)?)?;
-        self.stream.fill(target.slice_mut(30..33)?, 99)?;
-        let mut expected = vec![0; LEN];
-        expected[1..21].copy_from_slice(&values[5..25]);
-        expected[30..33].fill(99);
-        self.expect("a copy and a fill", &target, expected)
-    }
-
-    fn ops<T: Whole>(&mut self) -> Result<()> {
-        let has = |checker: &Self, op, output| checker.accelerator().supports(&op, T::TYPE, output);
-        let (a, b) = (pattern(LEN, 2, 7), pattern(LEN, 5, 5));
-        let pairs = || a.iter().zip(&b);
-        let (x, mut y) = (self.upload::<T>(&a)?, self.upload::<T>(&b)?);
-        let mut out = self.stream.alloc_zeroed::<T>(LEN)?;
-        if has(self, OpName::ADD, T::TYPE) {
-            self.stream.add(&x, &y, &mut out)?;
-            self.expect("add", &out, pairs().map(|(a, b)| a + b))?;
-        }
-        if has(self, OpName::MUL, T::TYPE) {
-            self.stream.mul(&x, &y, &mut out)?;
-            self.expect("mul", &out, pairs().map(|(a, b)| a * b))?;
-        }
-        if has(self, OpName::AXPY, T::TYPE) {
-            self.stream.axpy(T::of(3), &x, &mut y)?;
-            self.expect("axpy", &y, pairs().map(|(a, b)| 3 * a + b))?;
-        }
-        if has(self, OpName::MAX, T::TYPE) {
-            let mut out = self.stream.alloc_zeroed::<T>(13)?;
-            self.stream.max(x.slice(..39)?, &mut out)?;
-            self.expect(
-                "max",
-                &out,
-                a[..39].chunks(3).map(|row| row.iter().copied().fold(0, u8::max)),
-            )?;
-        }
-        // The widened output stands in where a device offers only that.
-        let output = |checker: &Self, op: OpName| {
-            [T::TYPE, T::TYPE.widened()]
-                .into_iter()
-                .find(|&output| has(checker, op.clone(), output))
-        };
-        if let Some(output) = output(self, OpName::SUM) {
-            with_element!(output, O => self.sum::<T, O>()?, else ());
-        }
-        if let Some(output) = output(self, OpName::MATMUL) {
-            // A backend may take one path for a tiny product, and another for a larger one.
-            for shape in [(3, 5, 4), (17, 19, 21)] {
-                with_element!(output, O => self.matmul::<T, O>(shape)?, else ());
+        let bytes = self.stream.download(buffer)?;
+        for (index, (got, &expected)) in bytes.chunks(data_type.size()).zip(expected).enumerate() {
+            // They are compared as numbers, so that -0.0 is as right as 0.0.
+            let wrong = with_element!(data_type, T => {
+                let got: T = bytemuck::pod_read_unaligned(got);
+                (Some(got) != element(data_type, expected).get()).then(|| format!("{got:?}"))
+            }, else None);
+            if let Some(got) = wrong {
+                let device = self.accelerator().id();
+                let message = format!(
+                    "{what} of {data_type} on {device} gave {got} at {index}, not {expected}"
+                );
+                return Err(Error::new(
+                    Code::WRONG_ANSWER,
+                    message,
+                    "use another build, and tell its author",
+                ));
             }
         }
         Ok(())
     }
 
-    fn sum<T: Whole, O: Whole>(&mut self) -> Result<()> {
-        let values = pattern(3 * LEN, 4, 2);
-        let mut out = self.stream.alloc_zeroed::<O>(3)?;
-        self.stream.sum(&self.upload::<T>(&values)?, &mut out)?;
-        self.expect("sum", &out, values.chunks(LEN).map(|row| row.iter().sum()))
+    fn memory(&mut self) -> Result<()> {
+        let (values, size) = (pattern(LEN, 1, 13), size_of::<u32>());
+        let source = self.upload(DataType::U32, &values)?;
+        self.expect("an upload", &source, &values)?;
+        let mut target = Array(self.stream.context().alloc_zeroed(LEN * size)?, DataType::U32);
+        self.stream
+            .copy(source.0.slice(5 * size..25 * size)?, target.0.slice_mut(size..21 * size)?)?;
+        let (to, value) = (target.all().region.skip(30 * size), Scalar::new(99_u32));
+        self.stream.submit(&Command::Fill { to, value, count: 3 })?;
+        let mut expected = vec![0; LEN];
+        expected[1..21].copy_from_slice(&values[5..25]);
+        expected[30..33].fill(99);
+        self.expect("a copy and a fill", &target, &expected)
     }
 
-    fn matmul<T: Whole, O: Whole>(&mut self, (m, k, n): (usize, usize, usize)) -> Result<()> {
+    fn ops(&mut self, input: DataType) -> Result<()> {
+        let has = |checker: &Self, op, output| checker.accelerator().supports(&op, input, output);
+        let (a, b) = (pattern(LEN, 2, 7), pattern(LEN, 5, 5));
+        let of_pairs = |combine: fn(u8, u8) -> u8| -> Vec<_> {
+            a.iter().zip(&b).map(|(&a, &b)| combine(a, b)).collect()
+        };
+        let (x, y) = (self.upload(input, &a)?, self.upload(input, &b)?);
+        let out = self.zeros(input, LEN)?;
+        if has(self, OpName::ADD, input) {
+            self.stream.binary(OpKind::Add, x.all(), y.all(), out.all())?;
+            self.expect("add", &out, &of_pairs(|a, b| a + b))?;
+        }
+        if has(self, OpName::MUL, input) {
+            self.stream.binary(OpKind::Mul, x.all(), y.all(), out.all())?;
+            self.expect("mul", &out, &of_pairs(|a, b| a * b))?;
+        }
+        if has(self, OpName::AXPY, input) {
+            self.stream.add_scaled(element(input, 3), x.all(), y.all())?;
+            self.expect("axpy", &y, &of_pairs(|a, b| 3 * a + b))?;
+        }
+        if has(self, OpName::MAX, input) {
+            let out = self.zeros(input, 13)?;
+            self.stream.reduce(OpKind::Max, Elements { len: 39, ..x.all() }, out.all())?;
+            let greatest = a[..39].chunks(3).map(|row| row.iter().copied().fold(0, u8::max));
+            self.expect("max", &out, &greatest.collect::<Vec<_>>())?;
+        }
+        // The widened output stands in where a device offers only that.
+        let output = |checker: &Self, op: OpName| {
+            [input, input.widened()].into_iter().find(|&output| has(checker, op.clone(), output))
+        };
+        if let Some(output) = output(self, OpName::SUM) {
+            self.sum(input, output)?;
+        }
+        if let Some(output) = output(self, OpName::MATMUL) {
+            // A backend may take one path for a tiny product, and another for a larger one.
+            for shape in [(3, 5, 4), (17, 19, 21)] {
+                self.matmul(input, output, shape)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn sum(&mut self, input: DataType, output: DataType) -> Result<()> {
+        let (values, out) = (pattern(3 * LEN, 4, 2), self.zeros(output, 3)?);
+        self.stream.reduce(OpKind::Sum, self.upload(input, &values)?.all(), out.all())?;
+        let sums: Vec<_> = values.chunks(LEN).map(|row| row.iter().sum()).collect();
+        self.expect("sum", &out, &sums)
+    }
+
+    fn matmul(
+        &mut self,
+        input: DataType,
+        output: DataType,
+        (m, k, n): (usize, usize, usize),
+    ) -> Result<()> {
         let (a, b) = (pattern(m * k, 3, 3), pattern(k * n, 6, 3));
-        let mut c = self.stream.alloc_zeroed::<O>(m * n)?;
-        self.stream.matmul(
+        let c = self.zeros(output, m * n)?;
+        self.stream.multiply(
             Matmul::new(m, k, n),
-            &self.upload::<T>(&a)?,
-            &self.upload::<T>(&b)?,
-            &mut c,
+            self.upload(input, &a)?.all(),
+            self.upload(input, &b)?.all(),
+            c.all(),
         )?;
         let dot = |index: usize| {
             (0..k).map(|inner| a[index / n * k + inner] * b[inner * n + index % n]).sum()
         };
-        self.expect("matmul", &c, (0..m * n).map(dot))
+        self.expect("matmul", &c, &(0..m * n).map(dot).collect::<Vec<_>>())
     }
 
     fn kernels(&mut self) -> Result<()> {
@@ -249,12 +279,18 @@ impl Checker {
             (self.stream.context().compile(&map)?, self.stream.context().compile(&reduce)?)
         };
         let values = pattern(LEN, 7, 2);
-        let x = self.upload::<f32>(&values)?;
-        let (mut out, mut total) =
-            (self.stream.alloc_zeroed::<f32>(LEN)?, self.stream.alloc_zeroed::<f32>(1)?);
-        self.stream.run(&map, LEN, crate::args![3.0_f32, &x, &mut out])?;
-        self.expect("a portable map", &out, values.iter().zip(0..).map(|(x, i)| 3 * x + i))?;
-        self.stream.run(&reduce, LEN, crate::args![3.0_f32, &x, &mut total])?;
-        self.expect("a portable reduction", &total, [3 * values.iter().sum::<u8>()])
+        let x = self.upload(DataType::F32, &values)?;
+        let (out, total) = (self.zeros(DataType::F32, LEN)?, self.zeros(DataType::F32, 1)?);
+        for (kernel, result) in [(&map, &out), (&reduce, &total)] {
+            let arguments = &mut [
+                3.0_f32.into(),
+                Arg::range(x.all(), Role::Input),
+                Arg::range(result.all(), Role::InOut),
+            ];
+            self.stream.run(kernel, LEN, arguments)?;
+        }
+        let mapped: Vec<_> = values.iter().zip(0..).map(|(x, i)| 3 * x + i).collect();
+        self.expect("a portable map", &out, &mapped)?;
+        self.expect("a portable reduction", &total, &[3 * values.iter().sum::<u8>()])
     }
 }

@@ -2,7 +2,7 @@
 
 use hotbay_plugin_api::Element;
 
-use super::buffer::{Slice, SliceMut};
+use super::buffer::{Elements, Slice, SliceMut};
 use super::stream::Stream;
 use crate::backend::{Matrix, Op, Product, Types};
 use crate::bay::Command;
@@ -177,12 +177,20 @@ impl Stream {
         b: impl Into<Slice<'b, T>>,
         c: impl Into<SliceMut<'c, O>>,
     ) -> Result<()> {
-        let (a, b, c) = (a.into(), b.into(), c.into().0);
-        let layouts =
-            shape.layouts([a.len(), b.len(), c.len()]).map_err(|error| self.refuse(error))?;
+        self.multiply(shape, a.into().untyped(), b.into().untyped(), c.into().0.untyped())
+    }
+
+    pub(super) fn multiply(
+        &self,
+        shape: Matmul,
+        a: Elements,
+        b: Elements,
+        c: Elements,
+    ) -> Result<()> {
+        let layouts = shape.layouts([a.len, b.len, c.len]).map_err(|error| self.refuse(error))?;
         let is_whole = |scale: f64| scale.fract() == 0.0 && scale.abs() <= 9e15;
-        if !(T::TYPE.is_float() || is_whole(shape.alpha) && is_whole(shape.beta)) {
-            let message = format!("alpha and beta must be whole numbers for {}", T::TYPE);
+        if !(a.data_type.is_float() || is_whole(shape.alpha) && is_whole(shape.beta)) {
+            let message = format!("alpha and beta must be whole numbers for {}", a.data_type);
             return Err(self.refuse(Error::invalid(message, "use a floating-point type")));
         }
         let matrix = |start, is_transposed, Layout { leading, stride, .. }| Matrix {
@@ -192,7 +200,7 @@ impl Stream {
             stride,
         };
         let Matmul { m, k, n, batch, alpha, beta, transposes, .. } = shape;
-        let types = Types { input: T::TYPE, output: O::TYPE };
+        let types = Types { input: a.data_type, output: c.data_type };
         let a = matrix(a.region, transposes[0], layouts[0]);
         let b = matrix(b.region, transposes[1], layouts[1]);
         let c = matrix(c.region, false, layouts[2]);

@@ -12,7 +12,7 @@ use super::buffer::Slice;
 use super::context::Context;
 use super::stream::Stream;
 use crate::backend::Frame;
-use crate::bay::{Answer, Attempt, OpCell, Plan, Region, Wanted};
+use crate::bay::{Answer, Attempt, OpCell, Plan, Start, Wanted};
 use crate::config::nearest;
 use crate::definition::{Bound, OperandShape};
 use crate::error::{Code, Error, Result};
@@ -235,7 +235,7 @@ impl Stream {
     }
 
     #[inline(always)]
-    fn offer(&self, op: &OpCell, plan: &Plan, frame: &mut Frame<Region>) -> Result<Answer> {
+    fn offer(&self, op: &OpCell, plan: &Plan, frame: &mut Frame<Start>) -> Result<Answer> {
         match plan.provider.instance.workspace(plan.handle, frame) {
             Ok(0) => self.bay().call(self.queue(), Attempt { op, plan, frame, workspace: None }),
             Ok(size) => self.offer_with_workspace(op, plan, frame, size),
@@ -252,7 +252,7 @@ impl Stream {
         &self,
         op: &OpCell,
         plan: &Plan,
-        frame: &mut Frame<Region>,
+        frame: &mut Frame<Start>,
         size: usize,
     ) -> Result<Answer> {
         let mut workspace = self.workspace();

@@ -2,7 +2,7 @@
 
 use hotbay_plugin_api::{Element, Scalar};
 
-use super::buffer::{Slice, SliceMut};
+use super::buffer::{Elements, Slice, SliceMut};
 use super::stream::Stream;
 use crate::backend::{Op, OpKind, Types};
 use crate::bay::Command;
@@ -17,7 +17,7 @@ impl Stream {
         b: impl Into<Slice<'b, T>>,
         out: impl Into<SliceMut<'c, T>>,
     ) -> Result<()> {
-        self.binary(OpKind::Add, a.into(), b.into(), out.into().0)
+        self.binary(OpKind::Add, a.into().untyped(), b.into().untyped(), out.into().0.untyped())
     }
 
     /// Queues `out = a * b`, element by element.
@@ -28,21 +28,21 @@ impl Stream {
         b: impl Into<Slice<'b, T>>,
         out: impl Into<SliceMut<'c, T>>,
     ) -> Result<()> {
-        self.binary(OpKind::Mul, a.into(), b.into(), out.into().0)
+        self.binary(OpKind::Mul, a.into().untyped(), b.into().untyped(), out.into().0.untyped())
     }
 
     #[inline(always)]
-    fn binary<T: Element>(
+    pub(super) fn binary(
         &self,
         kind: OpKind,
-        a: Slice<'_, T>,
-        b: Slice<'_, T>,
-        out: Slice<'_, T>,
+        a: Elements,
+        b: Elements,
+        out: Elements,
     ) -> Result<()> {
-        self.same_len(("a", a.len()), ("b", b.len()))?;
-        self.same_len(("a", a.len()), ("out", out.len()))?;
-        let (len, a, b, out) = (out.len(), a.region, b.region, out.region);
-        self.submit(&Command::Op(Op::Binary { kind, data_type: T::TYPE, len, a, b, out }))
+        self.same_len(("a", a.len), ("b", b.len))?;
+        self.same_len(("a", a.len), ("out", out.len))?;
+        let (Elements { region: out, data_type, len }, a, b) = (out, a.region, b.region);
+        self.submit(&Command::Op(Op::Binary { kind, data_type, len, a, b, out }))
     }
 
     /// Queues `y = alpha * x + y`.
@@ -53,10 +53,13 @@ impl Stream {
         x: impl Into<Slice<'a, T>>,
         y: impl Into<SliceMut<'b, T>>,
     ) -> Result<()> {
-        let (x, y) = (x.into(), y.into().0);
-        self.same_len(("x", x.len()), ("y", y.len()))?;
-        let (alpha, len) = (Scalar::new(alpha), y.len());
-        self.submit(&Command::Op(Op::Axpy { alpha, len, x: x.region, y: y.region }))
+        self.add_scaled(Scalar::new(alpha), x.into().untyped(), y.into().0.untyped())
+    }
+
+    #[inline(always)]
+    pub(super) fn add_scaled(&self, alpha: Scalar, x: Elements, y: Elements) -> Result<()> {
+        self.same_len(("x", x.len), ("y", y.len))?;
+        self.submit(&Command::Op(Op::Axpy { alpha, len: y.len, x: x.region, y: y.region }))
     }
 
     /// Queues the sum of each row of `input`, which has as many rows as `out` has elements. So an
@@ -68,7 +71,7 @@ impl Stream {
         input: impl Into<Slice<'a, T>>,
         out: impl Into<SliceMut<'b, O>>,
     ) -> Result<()> {
-        self.reduce(OpKind::Sum, input.into(), out.into().0)
+        self.reduce(OpKind::Sum, input.into().untyped(), out.into().0.untyped())
     }
 
     /// Queues the greatest element of each row, with rows as for [`sum`](Self::sum). NaN wins,
@@ -78,26 +81,21 @@ impl Stream {
         input: impl Into<Slice<'a, T>>,
         out: impl Into<SliceMut<'b, T>>,
     ) -> Result<()> {
-        let (input, out) = (input.into(), out.into().0);
-        if input.is_empty() && !out.is_empty() {
+        self.reduce(OpKind::Max, input.into().untyped(), out.into().0.untyped())
+    }
+
+    pub(super) fn reduce(&self, kind: OpKind, input: Elements, out: Elements) -> Result<()> {
+        let (len, rows) = (input.len, out.len);
+        if kind == OpKind::Max && len == 0 && rows > 0 {
             let help = "pass at least one element for each result";
             return Err(self.refuse(Error::invalid("an empty array has no greatest element", help)));
         }
-        self.reduce(OpKind::Max, input, out)
-    }
-
-    fn reduce<T: Element, O: Element>(
-        &self,
-        kind: OpKind,
-        input: Slice<'_, T>,
-        out: Slice<'_, O>,
-    ) -> Result<()> {
-        let (len, rows) = (input.len(), out.len());
         if !len.is_multiple_of(rows) {
             let message = format!("{len} elements do not make {rows} equal rows");
             return Err(self.refuse(Error::invalid(message, "give `out` one element for each row")));
         }
-        let (types, cols) = (Types { input: T::TYPE, output: O::TYPE }, len / rows.max(1));
+        let (types, cols) =
+            (Types { input: input.data_type, output: out.data_type }, len / rows.max(1));
         let (input, out) = (input.region, out.region);
         self.submit(&Command::Op(Op::Reduce { kind, types, rows, cols, input, out }))
     }

@@ -72,6 +72,9 @@ pub(crate) struct Settings {
     pub(crate) allow_world_writable: bool,
     /// Each plugin's settings, by id.
     pub(crate) plugins: BTreeMap<String, PluginSettings>,
+    /// Folders that installed packages bring. They are searched last.
+    #[serde(skip)]
+    pub(super) package_dirs: Vec<PathBuf>,
     #[serde(skip)]
     pub(crate) file: Option<PathBuf>,
     /// Where relative paths start.
@@ -195,6 +198,7 @@ impl Default for Settings {
             cache_dir: None,
             allow_world_writable: false,
             plugins: BTreeMap::new(),
+            package_dirs: Vec::new(),
             file: None,
             base: PathBuf::new(),
         }
@@ -278,6 +282,11 @@ impl Settings {
     }
 
     pub(crate) fn plugin_dirs(&self) -> Vec<PathBuf> {
+        [self.own_plugin_dirs(), self.package_dirs.clone()].concat()
+    }
+
+    /// The folders that are the user's to fill.
+    pub(crate) fn own_plugin_dirs(&self) -> Vec<PathBuf> {
         self.plugin_dirs.clone().unwrap_or_else(|| {
             let beside =
                 std::env::current_exe().ok().and_then(|exe| Some(exe.parent()?.to_owned()));

@@ -6,7 +6,8 @@ use hotbay_cases::Strided;
 use hotbay_plugin_api::abi::Number;
 use serde::{Deserialize, Serialize};
 
-use super::bind::{Binder, Bound, Given};
+use super::bind::{Binder, Given};
+use super::bound::Bound;
 use super::expression::Values;
 use super::layout::Layout;
 use super::signature::{Attributes, Signature};

@@ -9,14 +9,14 @@ pub(super) const MOST_VARIABLES: usize = 24;
 /// The value of each variable, by its slot.
 pub(super) type Values = [i64; MOST_VARIABLES];
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, serde::Serialize)]
 pub(super) enum Expression {
     Number(i64),
     Variable(usize),
     Binary(Operator, Box<[Expression; 2]>),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize)]
 pub(super) enum Operator {
     Add,
     Subtract,

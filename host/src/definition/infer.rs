@@ -20,6 +20,14 @@ pub struct OperandShape {
 }
 
 impl Signature {
+    /// See [`formulas`](crate::binding::formulas).
+    pub(crate) fn formulas(&self, attributes: &Attributes) -> serde_json::Value {
+        let shapes =
+            self.operands.iter().map(|it| it.shape.iter().map(|length| &length.expression));
+        let shapes: Vec<Vec<_>> = shapes.map(Iterator::collect).collect();
+        serde_json::json!([attributes.values[..self.attribute_count], shapes])
+    }
+
     pub(crate) fn infer(
         &self,
         attributes: &Attributes,

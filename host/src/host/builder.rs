@@ -60,6 +60,13 @@ impl Builder {
         self
     }
 
+    /// Adds a folder that a Python package has installed. It is searched after the others, and replaces none.
+    #[doc(hidden)]
+    pub fn package_dir(mut self, dir: impl Into<PathBuf>) -> Self {
+        self.sources.package_dirs.push(dir.into());
+        self
+    }
+
     /// Names the config file. By default it is `HOTBAY_CONFIG`, else `hotbay/config.json` in the
     /// user's config directory, if that exists.
     pub fn config_file(mut self, file: impl Into<PathBuf>) -> Self {

@@ -33,7 +33,7 @@ impl Instance {
     /// Runs a call that has been located on `owner`, the backend whose buffers and stream it uses. The
     /// caller is inside that stream's gate.
     #[inline(always)]
-    pub(crate) fn run_plan<B: Copy + Into<Place>>(
+    pub(crate) fn run_plan<B: Copy + Into<Option<Place>>>(
         &self,
         plan: PlanHandle,
         frame: &Frame<B>,

@@ -159,7 +159,7 @@ impl Builder {
 }
 
 fn destination(settings: &Settings) -> Result<PathBuf> {
-    let dirs = settings.plugin_dirs();
+    let dirs = settings.own_plugin_dirs();
     let dir = if settings.names_plugin_dirs() { dirs.first() } else { dirs.last() };
     let dir = dir.ok_or_else(|| {
         Error::new(Code::BAD_CONFIG, "there is no plugin directory", "name one in `plugin_dirs`")

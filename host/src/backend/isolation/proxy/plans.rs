@@ -74,7 +74,7 @@ impl Proxy {
     }
 
     /// `owner` has the operands' buffers, if their backend is isolated too. It may be this proxy.
-    pub(crate) fn run_plan<B: Copy + Into<Place>>(
+    pub(crate) fn run_plan<B: Copy + Into<Option<Place>>>(
         &self,
         PlanHandle(plan): PlanHandle,
         frame: &Frame<B>,
@@ -82,10 +82,10 @@ impl Proxy {
     ) -> Result<()> {
         // Each operand is in a range of its owner's, or else at an offset in the room for copies.
         let mut copied = 0_usize;
-        let operands = frame.located().map(|(operand, Place { buffer, offset }, address)| {
+        let operands = frame.located().map(|(operand, place, address)| {
             let bytes = operand.extent * operand.data_type.size();
-            match owner.and_then(|owner| owner.range(buffer)) {
-                Some(range) => (Some(range), offset, (operand.role, address, bytes)),
+            match place.and_then(|it| Some((owner?.range(it.buffer)?, it.offset))) {
+                Some((range, offset)) => (Some(range), offset, (operand.role, address, bytes)),
                 None => {
                     let offset = copied.next_multiple_of(ALIGNMENT);
                     copied = offset + bytes.max(1);

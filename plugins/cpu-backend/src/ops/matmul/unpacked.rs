@@ -51,7 +51,11 @@ pub(super) unsafe fn dots<T: Stored, I: Isa>(
     // A tile has a line from each quarter of the block. Lines often follow each other in memory, and each quarter
     // is then one long run, which the processor fetches best.
     let tiles = b.count.div_ceil(WIDTH);
-    let ahead = AHEAD_BYTES.div_ceil(b.elements * size_of::<T>()) * b.line_step;
+    // Fetching the next of very long lines would push those in use out of the first-level cache.
+    let ahead = match b.elements * size_of::<T>() {
+        bytes @ ..=4096 => AHEAD_BYTES.div_ceil(bytes) * b.line_step,
+        _ => AHEAD_BYTES / size_of::<T>(),
+    };
     for tile in 0..tiles {
         let lines = std::array::from_fn(|quarter| quarter * tiles + tile);
         // SAFETY: the caller's promise.

@@ -1,0 +1,164 @@
+//! The native part of `hotbay.Array`.
+
+use std::ffi::c_int;
+
+use pyo3::exceptions::PyBufferError;
+use pyo3::ffi;
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::{PyCapsule, PyType};
+
+use crate::buffer_protocol::{self, RawBuffer};
+use crate::device::{Device, Space};
+use crate::error::{Raise, named};
+use crate::storage::Storage;
+use crate::view::{Layout, View};
+use crate::{dlpack, lend};
+
+/// Elements on a device, in the package's own memory, or during a call in another library's.
+#[pyclass(frozen, subclass, module = "hotbay._core")]
+pub struct Array(pub View);
+
+/// Makes the array that users see, whose class adds to this one.
+pub fn wrap(py: Python, view: View) -> PyResult<Bound<PyAny>> {
+    static CLASS: PyOnceLock<Py<PyType>> = PyOnceLock::new();
+    CLASS.import(py, "hotbay._array", "Array")?.call1((Array(view),))
+}
+
+impl Array {
+    fn space(&self) -> Space {
+        match &*self.0.storage {
+            Storage::Resident(_, device) => device.0.space,
+            Storage::Fixed { space, .. } => *space,
+        }
+    }
+
+    /// Another library's tensor is never passed on, since that library may move it after the call.
+    fn own(&self) -> PyResult<&View> {
+        match self.0.fixed_in() {
+            Some(space) if space != Space::Host || !self.0.is_regular() => {
+                Err(PyBufferError::new_err("the tensor is not hotbay's"))
+            }
+            _ => Ok(&self.0),
+        }
+    }
+}
+
+#[pymethods]
+impl Array {
+    #[new]
+    fn new(other: &Self) -> Self {
+        Self(other.0.clone())
+    }
+
+    #[staticmethod]
+    fn _in_host(dtype: &str, shape: Vec<usize>) -> PyResult<Self> {
+        Layout::new(named("type", dtype)?, &shape, None)
+            .and_then(View::in_host)
+            .map(Self)
+            .or_raise()
+    }
+
+    /// Its type, its shape, and its strides in elements.
+    fn _layout(&self) -> (&'static str, Vec<usize>, Vec<usize>) {
+        let layout = &self.0.layout;
+        (layout.data_type.name(), layout.shape.to_vec(), layout.steps().to_vec())
+    }
+
+    fn _is_dense(&self) -> bool {
+        self.0.layout.is_dense
+    }
+
+    fn _is_read_only(&self) -> bool {
+        self.0.storage.is_read_only()
+    }
+
+    fn _device(&self) -> Option<Device> {
+        match &*self.0.storage {
+            Storage::Resident(_, device) => Some(device.clone()),
+            Storage::Fixed { .. } => None,
+        }
+    }
+
+    fn _dlpack_device(&self) -> (i32, i32) {
+        dlpack::device(self.space())
+    }
+
+    fn _view(&self, offset: usize, shape: Vec<usize>, steps: Option<Vec<usize>>) -> PyResult<Self> {
+        self.0.within(offset, &shape, steps.as_deref()).map(Self).or_raise()
+    }
+
+    fn _freeze(&self, py: Python) -> PyResult<()> {
+        lend::freeze(py, &self.0)
+    }
+
+    pub fn _download(&self, py: Python) -> PyResult<Self> {
+        lend::download(py, self.own()?, None).map(Self)
+    }
+
+    /// Returns nothing if the elements cannot be lent in place.
+    fn _capsule<'py>(
+        &self,
+        py: Python<'py>,
+        is_versioned: bool,
+        is_copy: bool,
+    ) -> PyResult<Option<Bound<'py, PyCapsule>>> {
+        let lent = lend::in_place(py, self.own()?)?;
+        lent.map(|view| dlpack::give(py, view, is_versioned.then_some(is_copy))).transpose()
+    }
+}
+
+unsafe extern "C" fn get_buffer(
+    object: *mut ffi::PyObject,
+    to: *mut RawBuffer,
+    flags: c_int,
+) -> c_int {
+    Python::attach(|py| {
+        // SAFETY: Python passes a live object.
+        let object = unsafe { Bound::from_borrowed_ptr(py, object) };
+        let give = || {
+            let array = object.cast::<Array>()?.get();
+            let lent = match array.space() {
+                Space::Host => lend::in_place(py, array.own()?)?,
+                _ => None,
+            };
+            let refusal =
+                || PyBufferError::new_err("the array is not in the host's memory; download it");
+            buffer_protocol::give(lent.ok_or_else(refusal)?, flags)
+        };
+        // SAFETY: Python passes room for a buffer, whose owner must be a new reference, or null after a failure.
+        unsafe {
+            match give() {
+                Ok(buffer) => {
+                    to.write(buffer);
+                    (*to).owner = object.into_ptr();
+                    0
+                }
+                Err(error) => {
+                    (*to).owner = std::ptr::null_mut();
+                    error.restore(py);
+                    -1
+                }
+            }
+        }
+    })
+}
+
+/// A class with no state, from which a subclass of [`Array`] inherits the buffer protocol.
+pub fn exporter_type(py: Python) -> PyResult<Bound<PyAny>> {
+    let slot = |slot, pfunc| ffi::PyType_Slot { slot, pfunc };
+    let mut slots = [
+        slot(buffer_protocol::GET_SLOT, get_buffer as *mut _),
+        slot(buffer_protocol::RELEASE_SLOT, buffer_protocol::release as *mut _),
+        slot(0, std::ptr::null_mut()),
+    ];
+    let mut spec = ffi::PyType_Spec {
+        name: c"hotbay._core.Exporter".as_ptr(),
+        basicsize: 0,
+        itemsize: 0,
+        flags: (ffi::Py_TPFLAGS_DEFAULT | ffi::Py_TPFLAGS_BASETYPE) as _,
+        slots: slots.as_mut_ptr(),
+    };
+    // SAFETY: each function has its slot's signature, the list is ended, and the name is static.
+    unsafe { Bound::from_owned_ptr_or_err(py, ffi::PyType_FromSpec(&raw mut spec)) }
+}
