@@ -20,6 +20,11 @@ use crate::error::{Code, Error, Result};
 /// Starts a named thread, in the default floating-point mode. A process that has no thread to spare gets
 /// an error, not a panic.
 pub(crate) fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
+    spawn_boxed(name, Box::new(work))
+}
+
+/// With a box, the code that starts a thread is compiled only once.
+fn spawn_boxed(name: &str, work: Box<dyn FnOnce() + Send>) -> Result<JoinHandle<()>> {
     let start = || {
         crate::float_mode::reset();
         work();

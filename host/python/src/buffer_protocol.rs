@@ -81,8 +81,8 @@ fn data_type(format: &[u8], size: usize) -> Option<DataType> {
     FORMATS.iter().find(fits).map(|(it, _)| *it)
 }
 
-/// A buffer that has been taken, or one that is all zeros. It must not move, since it may point into itself.
-struct Taken(*mut RawBuffer);
+/// A buffer that has been taken, or one that has no owner. It stays in one box, where its exporter saw it.
+struct Taken(RawBuffer);
 
 // SAFETY: only its drop uses it, with the GIL.
 unsafe impl Send for Taken {}
@@ -91,28 +91,27 @@ unsafe impl Sync for Taken {}
 
 impl Drop for Taken {
     fn drop(&mut self) {
-        // SAFETY: the pointer came from a box. Releasing a buffer that has no owner does nothing.
-        Python::try_attach(|_| unsafe {
-            PyBuffer_Release(self.0);
-            drop(Box::from_raw(self.0));
-        });
+        // SAFETY: it is released once. Releasing a buffer that has no owner does nothing.
+        Python::try_attach(|_| unsafe { PyBuffer_Release(&raw mut self.0) });
     }
 }
 
 /// The object's elements, if it has the protocol. While they live, a `bytearray` or an `mmap` stays as it is.
-#[inline]
+#[inline(always)]
 pub fn take(object: &Bound<PyAny>) -> Option<PyResult<View>> {
     // SAFETY: the object is alive, and the GIL is held.
     (unsafe { PyObject_CheckBuffer(object.as_ptr()) } != 0).then(|| {
-        // SAFETY: every field may be zero.
-        let taken = Taken(Box::into_raw(Box::new(unsafe { std::mem::zeroed() })));
+        // SAFETY: every field may be zero. One is not, since `calloc` is slower than `malloc`.
+        let mut taken =
+            Box::new(Taken(RawBuffer { item_size: 1, ..unsafe { std::mem::zeroed() } }));
         // SAFETY: by the protocol, a request for strides and a format fills in a shape for each axis, and the
         // memory is valid until it is released. A missing format means bytes, and missing strides mean dense.
         unsafe {
-            if PyObject_GetBuffer(object.as_ptr(), taken.0, FORMAT | SHAPE | STRIDES) != 0 {
+            if PyObject_GetBuffer(object.as_ptr(), &raw mut taken.0, FORMAT | SHAPE | STRIDES) != 0
+            {
                 return Err(PyErr::fetch(object.py()));
             }
-            let raw = &*taken.0;
+            let raw = &taken.0;
             let format = if raw.format.is_null() { c"B" } else { CStr::from_ptr(raw.format) };
             let data_type = data_type(format.to_bytes(), raw.item_size as usize)
                 .ok_or_else(|| no_such_type(format_args!("the format {format:?}")))?;
@@ -125,7 +124,7 @@ pub fn take(object: &Bound<PyAny>) -> Option<PyResult<View>> {
                 (!raw.strides.is_null()).then(|| std::slice::from_raw_parts(raw.strides, rank));
             let layout = Layout::new(data_type, shape, strides).or_raise()?;
             let place = (Space::Host, raw.first.expose_provenance() as u64);
-            View::at_address(place, layout, raw.is_read_only != 0, Box::new(taken)).or_raise()
+            View::at_address(place, layout, raw.is_read_only != 0, taken).or_raise()
         }
     })
 }
@@ -133,7 +132,7 @@ pub fn take(object: &Bound<PyAny>) -> Option<PyResult<View>> {
 /// Describes elements in the host's memory to a consumer, but for their owner.
 pub fn give(view: View, flags: c_int) -> PyResult<RawBuffer> {
     let (&Layout { data_type, ref shape, count, is_dense, .. }, has) =
-        (&view.layout, |flag| flags & flag != 0);
+        (&*view.layout, |flag| flags & flag != 0);
     let refuse = |why: &str| Err(PyBufferError::new_err(why.to_owned()));
     let Some((_, format)) = FORMATS.iter().find(|(it, _)| *it == data_type) else {
         return refuse("the buffer protocol has no bf16; use DLPack");

@@ -75,17 +75,20 @@ impl<'a> Placed<'a> {
         Ok(unsafe { Untyped::new(self.bytes(index)?, self.view(index).layout.data_type) })
     }
 
-    /// An operand of a named op. The call may take addresses only if its device works on the host's memory.
-    #[inline]
-    pub fn operand(&self, index: usize) -> Result<Arg<'_>> {
+    /// Makes `arg` an operand of a named op. The call may take addresses only if its device works on the host's memory.
+    #[inline(always)]
+    pub fn set_operand<'s>(&'s self, index: usize, arg: &mut Arg<'s>) -> Result<()> {
         let (view, writes) = (self.view(index), self.uses[index].writes());
-        let (Layout { data_type, shape, .. }, steps) = (&view.layout, view.layout.steps());
+        let Layout { data_type, ref shape, count, is_dense, .. } = *view.layout;
         if view.fixed_in().is_none() {
-            return self.elements(index)?.strided(shape, &steps, writes);
+            *arg = self.elements(index)?.strided(shape, &view.layout.steps(), writes)?;
+            return Ok(());
         }
-        let start = if view.layout.count == 0 { 64 } else { view.start as usize };
+        let steps = if is_dense { None } else { Some(&view.layout.steps()[..]) };
+        // An empty tensor may have no address, and a null one would mean that it is absent.
+        let start = if count == 0 { 64 } else { view.start as usize };
         // SAFETY: the view is regular, in the host's memory, kept alive by the call, and claimed.
-        unsafe { binding::at_address(start, *data_type, (shape, &steps), writes) }
+        unsafe { binding::set_address(arg, (start, data_type), (shape, steps), writes) }
     }
 }
 

@@ -21,6 +21,8 @@ mod buffer_protocol;
 mod claims;
 mod dlpack;
 
+mod parameters;
+
 mod call;
 mod lend;
 

@@ -3,42 +3,26 @@
 use std::sync::Arc;
 
 use hotbay::serde_json::Value;
-use hotbay::{Arg, Code, Error, NamedOp, binding};
+use hotbay::{Arg, Code, Error, NamedOp, OperandShape, binding};
 use parking_lot::Mutex;
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyString, PyTuple};
-use smallvec::SmallVec;
+use pyo3::types::{PyDict, PyTuple};
 
 use crate::call::{Call, Needs};
-use crate::claims::{Access, Use};
+use crate::claims::Use;
 use crate::device::{Device, Space};
-use crate::error::{Raise, exception, from_json, to_json};
+use crate::error::{Raise, exception, from_json, invalid, to_json};
+use crate::parameters::{self, Param, PerParam, RESULT, Sort};
 use crate::release::Detached;
 use crate::storage::Storage;
 use crate::stream::Stream;
-use crate::tensor::{self, Found};
+use crate::tensor::{self, Tensor};
 use crate::view::{Layout, View};
 use crate::{array, host};
 
-type Few<T> = SmallVec<[T; 6]>;
-
-struct Param {
-    name: String,
-    /// The same, interned, as a keyword usually is.
-    keyword: Py<PyString>,
-    sort: Sort,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum Sort {
-    Operand { access: Access, is_optional: bool },
-    Integer,
-    Real,
-}
-
-/// An output that is allocated if it is not given, and is returned.
-const RESULT: Sort = Sort::Operand { access: Access::Write, is_optional: false };
+/// For each operand, whether the call gave it, and its shape.
+type Shapes = Arc<[(bool, Option<OperandShape>)]>;
 
 /// The op on one device.
 struct Target {
@@ -53,8 +37,9 @@ pub struct Op {
     others: Option<Mutex<Vec<Arc<Target>>>>,
     attributes: Value,
     is_unchecked: bool,
-    /// The operands, and then the scalars.
     params: Vec<Param>,
+    /// A loop that has its outputs allocated mostly asks for the same shapes again.
+    latest_shapes: Mutex<Option<Shapes>>,
 }
 
 fn open(
@@ -73,65 +58,7 @@ fn open(
     Ok(Target { op: Detached::new(op.or_raise()?), device: device.clone() })
 }
 
-fn params(py: Python, definition: &Value, list: &str) -> Vec<Param> {
-    let param = |entry: &Value| {
-        let (name, is_optional) = (entry["name"].as_str().unwrap_or(""), entry["optional"] == true);
-        let sort = match entry["role"].as_str() {
-            Some("input") => Sort::Operand { access: Access::Read, is_optional },
-            Some("output") => Sort::Operand { access: Access::Write, is_optional },
-            Some(_) => Sort::Operand { access: Access::Update, is_optional },
-            None if entry["type"] == "i64" => Sort::Integer,
-            None => Sort::Real,
-        };
-        Param { name: name.to_owned(), keyword: PyString::intern(py, name).unbind(), sort }
-    };
-    definition[list].as_array().into_iter().flatten().map(param).collect()
-}
-
 impl Op {
-    #[cold]
-    fn misuse(&self, problem: std::fmt::Arguments) -> PyErr {
-        let op = &self.home.op;
-        PyTypeError::new_err(format!("{} {problem}; it is {}", op.name(), binding::signature(op)))
-    }
-
-    /// One argument for each parameter. Outputs go only by their names, and `None` is as good as left out.
-    #[inline]
-    fn arrange<'py>(
-        &self,
-        positional: &Bound<'py, PyTuple>,
-        keywords: Option<&Bound<'py, PyDict>>,
-    ) -> PyResult<Few<Option<Bound<'py, PyAny>>>> {
-        let (mut positional, mut given) = (positional.iter(), Few::new());
-        for param in &self.params {
-            let is_output = matches!(param.sort, Sort::Operand { access: Access::Write, .. });
-            given.push(if is_output { None } else { positional.next() });
-        }
-        if positional.len() > 0 {
-            return Err(
-                self.misuse(format_args!("got too many arguments (outputs go by their names)"))
-            );
-        }
-        for (keyword, value) in keywords.into_iter().flat_map(|it| it.iter()) {
-            let place = self.params.iter().position(|it| keyword.is(&it.keyword)).or_else(|| {
-                self.params.iter().position(|it| keyword.eq(&it.keyword).unwrap_or(false))
-            });
-            let place = place.ok_or_else(|| self.misuse(format_args!("has no `{keyword}`")))?;
-            if given[place].replace(value).is_some() {
-                return Err(self.misuse(format_args!("got `{keyword}` twice")));
-            }
-        }
-        for (argument, Param { name, sort, .. }) in given.iter_mut().zip(&self.params) {
-            argument.take_if(|it| it.is_none());
-            let may_lack =
-                *sort == RESULT || matches!(sort, Sort::Operand { is_optional: true, .. });
-            if argument.is_none() && !may_lack {
-                return Err(self.misuse(format_args!("needs `{name}`")));
-            }
-        }
-        Ok(given)
-    }
-
     /// The op on the device that `is_it`, which `find` gives the first time.
     fn elsewhere(
         &self,
@@ -164,32 +91,47 @@ impl Op {
         &self,
         py: Python,
         stream: Option<&Stream>,
-        found: &[Option<Found>],
+        tensors: &[Tensor],
     ) -> PyResult<Option<Arc<Target>>> {
         let on =
             |device: &Device| self.elsewhere(py, |it| it.is_same(device), || Ok(device.clone()));
         if let Some(stream) = stream {
             return on(&stream.device);
         }
-        for found in found.iter().flatten() {
-            match found {
-                Found::Taken(view) => {
-                    if let Storage::Resident(_, device) = &*view.storage {
-                        return on(device);
-                    }
-                }
-                &Found::OnCuda(_, ordinal) => {
-                    let (space, help) = (Space::Cuda(ordinal), "`hotbay doctor` says why");
-                    let message = || format!("the host has no device for CUDA's device {ordinal}");
-                    let find = || {
-                        host::device_for(py, &self.home.device, space)?
-                            .ok_or_else(|| exception(Error::new(Code::NO_DEVICE, message(), help)))
-                    };
-                    return self.elsewhere(py, |it| it.0.space == space, find);
-                }
+        for Tensor { view, on_cuda } in tensors {
+            if let Some(Storage::Resident(_, device)) = view.as_ref().map(|it| &*it.storage) {
+                return on(device);
+            }
+            if let &Some(ordinal) = on_cuda {
+                let (space, help) = (Space::Cuda(ordinal), "`hotbay doctor` says why");
+                let message = || format!("the host has no device for CUDA's device {ordinal}");
+                let find = || {
+                    host::device_for(py, &self.home.device, space)?
+                        .ok_or_else(|| exception(Error::new(Code::NO_DEVICE, message(), help)))
+                };
+                return self.elsewhere(py, |it| it.0.space == space, find);
             }
         }
         Ok(None)
+    }
+
+    fn shapes(&self, op: &NamedOp, tensors: &[Tensor]) -> PyResult<Shapes> {
+        let layouts = || {
+            let views = tensors.iter().map(|it| it.view.as_ref());
+            views.map(|it| it.map(|it| (it.layout.data_type, &it.layout.shape[..])))
+        };
+        let is_alike = |known: &Shapes| {
+            layouts().zip(known.iter()).all(|(layout, (is_given, shape))| {
+                layout
+                    == shape.as_ref().filter(|_| *is_given).map(|it| (it.data_type, &it.shape[..]))
+            })
+        };
+        if let Some(known) = self.latest_shapes.lock().clone().filter(is_alike) {
+            return Ok(known);
+        }
+        let shapes = op.shapes(&layouts().collect::<Vec<_>>()).or_raise()?;
+        let shapes: Shapes = layouts().map(|it| it.is_some()).zip(shapes).collect();
+        Ok(self.latest_shapes.lock().insert(shapes).clone())
     }
 
     /// Allocates each result that was not given: on the device if an operand is there, and else in the host's
@@ -199,14 +141,14 @@ impl Op {
         &self,
         py: Python,
         (Target { op, device }, stream): (&Target, &hotbay::Stream),
-        views: &mut [Option<View>],
+        tensors: &mut [Tensor],
     ) -> PyResult<()> {
-        let layouts = views
-            .iter()
-            .map(|it| it.as_ref().map(|it| (it.layout.data_type, &it.layout.shape[..])));
-        let shapes = op.shapes(&layouts.collect::<Few<_>>()).or_raise()?;
-        let is_in_host = views.iter().flatten().all(|it| it.fixed_in() == Some(Space::Host));
-        for ((view, shape), param) in views.iter_mut().zip(shapes).zip(&self.params) {
+        let shapes = self.shapes(op, tensors)?;
+        let is_in_host =
+            tensors.iter().flat_map(|it| &it.view).all(|it| it.fixed_in() == Some(Space::Host));
+        for ((Tensor { view, .. }, (_, shape)), param) in
+            tensors.iter_mut().zip(shapes.iter()).zip(&self.params)
+        {
             if let (None, Some(shape), RESULT) = (&view, shape, param.sort) {
                 let layout = Layout::new(shape.data_type, &shape.shape, None).or_raise()?;
                 let made = match is_in_host {
@@ -219,16 +161,16 @@ impl Op {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn run(
         &self,
         py: Python,
         (Target { op, device }, stream): (&Target, &hotbay::Stream),
-        views: &[Option<View>],
+        tensors: &[Tensor],
         numbers: &[Number],
     ) -> PyResult<()> {
-        let mut uses = Few::new();
-        for (view, Param { name, sort, .. }) in views.iter().zip(&self.params) {
+        let mut uses = PerParam::new();
+        for (Tensor { view, .. }, Param { name, sort, .. }) in tensors.iter().zip(&self.params) {
             if let (Some(view), &Sort::Operand { access, .. }) = (view, sort) {
                 uses.push(Use { name, view, access });
             }
@@ -236,10 +178,14 @@ impl Op {
         let is_host = device.0.space == Space::Host;
         let needs = Needs { fits: |_, _| true, takes_addresses: is_host, waits: is_host };
         Call { device, stream, uses: &uses, needs }.run(py, |placed| {
-            let (mut arguments, mut present) = (Few::new(), 0);
-            for view in views {
-                arguments.push(if view.is_some() { placed.operand(present)? } else { Arg::none() });
-                present += usize::from(view.is_some());
+            let mut arguments = PerParam::new();
+            let mut present = 0;
+            for (index, tensor) in tensors.iter().enumerate() {
+                arguments.push(Arg::none());
+                if tensor.view.is_some() {
+                    placed.set_operand(present, &mut arguments[index])?;
+                    present += 1;
+                }
             }
             for number in numbers {
                 arguments.push(match *number {
@@ -251,7 +197,7 @@ impl Op {
         })
     }
 
-    #[inline]
+    /// Its lists are filled where they lie, since moving them would show in a small call.
     fn call<'py>(
         &self,
         stream: Option<&Stream>,
@@ -259,48 +205,66 @@ impl Op {
         keywords: Option<&Bound<'py, PyDict>>,
     ) -> PyResult<Bound<'py, PyAny>> {
         tensor::check_outside_lease()?;
-        let (py, given) = (positional.py(), self.arrange(positional, keywords)?);
-        let (mut found, mut numbers) = (Few::new(), Few::new());
-        for (argument, Param { name, sort, .. }) in given.iter().zip(&self.params) {
+        let (py, op) = (positional.py(), &self.home.op);
+        let mut given = PerParam::new();
+        parameters::arrange(&self.params, (positional, keywords), &mut given).map_err(
+            |problem| {
+                PyTypeError::new_err(format!(
+                    "{} {problem}; it is {}",
+                    op.name(),
+                    binding::signature(op)
+                ))
+            },
+        )?;
+        let mut tensors = PerParam::new();
+        let mut numbers = PerParam::new();
+        for (index, (argument, Param { name, sort, .. })) in
+            given.iter().zip(&self.params).enumerate()
+        {
             match (argument, sort) {
-                (None, _) => found.push(None),
-                (Some(it), Sort::Operand { .. }) => found.push(Some(tensor::find(name, it)?)),
                 (Some(it), Sort::Integer) => numbers.push(Number::Integer(it.extract()?)),
                 (Some(it), Sort::Real) => numbers.push(Number::Real(it.extract()?)),
+                (None, _) => tensors.push(Tensor::default()),
+                (Some(it), _) => {
+                    tensors.push(Tensor::default());
+                    tensors[index].find(name, it)?;
+                }
             }
         }
-        let (other, mut views) = (self.follow(py, stream, &found)?, Few::new());
+        let other = self.follow(py, stream, &tensors)?;
         let target = other.as_deref().unwrap_or(&self.home);
         let device = stream.map_or(&target.device, |it| &it.device);
-        if !device.is_same(&target.device) {
+        if stream.is_some() && !device.is_same(&target.device) {
             let message =
                 format!("the op is on {}, and the stream is not", target.device.0.accelerator.id());
-            return Err(crate::error::invalid(message, "use a stream of that device")).or_raise();
+            return Err(exception(invalid(message, "use a stream of that device")));
         }
         device.with_stream(py, stream.and_then(Stream::own), |stream| {
-            for (found, param) in found.drain(..).zip(&self.params) {
-                views.push(found.map(|it| it.take(&param.name, (device, stream))).transpose()?);
+            let mut lacks_result = false;
+            for ((tensor, argument), param) in tensors.iter_mut().zip(&given).zip(&self.params) {
+                match argument {
+                    Some(it) => tensor.take_for(&param.name, it, (device, stream))?,
+                    None => lacks_result |= param.sort == RESULT,
+                }
             }
-            if views.iter().zip(&self.params).any(|(view, it)| view.is_none() && it.sort == RESULT)
-            {
-                self.allocate(py, (target, stream), &mut views)?;
+            if lacks_result {
+                self.allocate(py, (target, stream), &mut tensors)?;
             }
-            self.run(py, (target, stream), &views, &numbers)
+            self.run(py, (target, stream), &tensors, &numbers)
         })?;
 
-        let mut results = Few::new();
-        for ((argument, view), _) in
-            given.iter().zip(&mut views).zip(&self.params).filter(|it| it.1.sort == RESULT)
-        {
-            results.push(match argument {
-                Some(argument) => argument.clone(),
-                None => array::wrap(py, view.take().expect("it has been allocated"))?,
-            });
+        let mut results = PerParam::new();
+        for ((argument, tensor), param) in given.iter_mut().zip(&mut tensors).zip(&self.params) {
+            if param.sort == RESULT {
+                results.push(match argument.take() {
+                    Some(argument) => argument,
+                    None => array::wrap(py, tensor.view.take().expect("it has been allocated"))?,
+                });
+            }
         }
         match results.len() {
-            0 => Ok(py.None().into_bound(py)),
-            1 => Ok(results.remove(0)),
-            _ => Ok(PyTuple::new(py, results)?.into_any()),
+            2.. => Ok(PyTuple::new(py, results)?.into_any()),
+            _ => Ok(results.pop().unwrap_or_else(|| py.None().into_bound(py))),
         }
     }
 }
@@ -324,10 +288,16 @@ impl Op {
     ) -> PyResult<Self> {
         let attributes = from_json(attributes)?;
         let home = open(py, device, name, &attributes, is_unchecked)?;
-        let [mut params, scalars] =
-            ["operands", "scalars"].map(|it| params(py, binding::definition(&home.op), it));
-        params.extend(scalars);
-        Ok(Self { home, others: follows.then(Mutex::default), attributes, is_unchecked, params })
+        let params = parameters::of(py, binding::definition(&home.op));
+        let latest_shapes = Mutex::default();
+        Ok(Self {
+            home,
+            latest_shapes,
+            others: follows.then(Mutex::default),
+            attributes,
+            is_unchecked,
+            params,
+        })
     }
 
     #[pyo3(signature = (*arguments, **keywords))]

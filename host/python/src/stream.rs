@@ -100,8 +100,10 @@ impl Stream {
 
     /// Takes any library's tensor, for one call.
     fn take(&self, name: &str, object: &Bound<PyAny>) -> PyResult<Array> {
-        let found = tensor::find(name, object)?;
-        self.with(object.py(), |device, stream| found.take(name, (device, stream))).map(Array)
+        let mut tensor = tensor::Tensor::default();
+        tensor.find(name, object)?;
+        self.with(object.py(), |device, stream| tensor.take_for(name, object, (device, stream)))?;
+        Ok(Array(tensor.view.expect("both steps are done")))
     }
 
     fn allocate(

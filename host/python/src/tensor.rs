@@ -17,45 +17,71 @@ use crate::error::{Raise, exception, invalid};
 use crate::view::View;
 use crate::{buffer_protocol, dlpack};
 
-/// A tensor, of which at least the place is known.
-pub enum Found<'py> {
-    Taken(View),
-    /// Its library must first be told which stream will use it.
-    OnCuda(Bound<'py, PyAny>, u32),
+/// One tensor of a call. A tensor on CUDA is taken in two steps, since its library must be told which stream will
+/// use it, and the stream may depend on where the tensors are.
+#[derive(Default)]
+pub struct Tensor {
+    pub view: Option<View>,
+    /// The ordinal of its device, between the two steps.
+    pub on_cuda: Option<u32>,
 }
 
-#[inline]
-pub fn find<'py>(name: &str, object: &Bound<'py, PyAny>) -> PyResult<Found<'py>> {
-    if let Ok(array) = object.cast::<Array>() {
-        return Ok(Found::Taken(array.get().0.clone()));
-    }
-    // The buffer protocol is several times as quick as DLPack, for a library that has both.
-    match buffer_protocol::take(object) {
-        Some(Ok(view)) => Ok(Found::Taken(view)),
-        refusal => find_by_dlpack(name, object, refusal.and_then(Result::err)),
-    }
-}
-
-fn find_by_dlpack<'py>(
-    name: &str,
-    object: &Bound<'py, PyAny>,
-    refusal: Option<PyErr>,
-) -> PyResult<Found<'py>> {
-    let py = object.py();
-    let Some(device) = object.getattr_opt(intern!(py, "__dlpack_device__"))? else {
-        let kind = object.get_type().name()?;
-        let message =
-            format!("`{name}` takes an array that has DLPack or the buffer protocol, not {kind}");
-        return Err(refusal.unwrap_or_else(|| PyTypeError::new_err(message)));
-    };
-    match dlpack::space(device.call0()?.extract()?)? {
-        Space::Cuda(ordinal) => Ok(Found::OnCuda(object.clone(), ordinal)),
-        _ => {
-            let is_own = |error: &PyErr| error.value(py).hasattr("help").unwrap_or(false);
-            take(object, None)
-                .map(Found::Taken)
-                .map_err(|error| refusal.filter(is_own).unwrap_or(error))
+impl Tensor {
+    #[inline(always)]
+    pub fn find(&mut self, name: &str, object: &Bound<PyAny>) -> PyResult<()> {
+        if let Ok(array) = object.cast::<Array>() {
+            self.view = Some(array.get().0.clone());
+            return Ok(());
         }
+        // The buffer protocol is several times as quick as DLPack, for a library that has both.
+        match buffer_protocol::take(object) {
+            Some(Ok(view)) => self.view = Some(view),
+            refusal => self.find_by_dlpack(name, object, refusal.and_then(Result::err))?,
+        }
+        Ok(())
+    }
+
+    fn find_by_dlpack(
+        &mut self,
+        name: &str,
+        object: &Bound<PyAny>,
+        refusal: Option<PyErr>,
+    ) -> PyResult<()> {
+        let py = object.py();
+        let Some(device) = object.getattr_opt(intern!(py, "__dlpack_device__"))? else {
+            let kind = object.get_type().name()?;
+            let message = format!(
+                "`{name}` takes an array that has DLPack or the buffer protocol, not {kind}"
+            );
+            return Err(refusal.unwrap_or_else(|| PyTypeError::new_err(message)));
+        };
+        if let Space::Cuda(ordinal) = dlpack::space(device.call0()?.extract()?)? {
+            self.on_cuda = Some(ordinal);
+            return Ok(());
+        }
+        // If both ways fail, hotbay's own refusal has the better help.
+        let refusal = refusal.filter(|error| error.value(py).hasattr("help").unwrap_or(false));
+        self.view = Some(take(object, None).map_err(|error| refusal.unwrap_or(error))?);
+        Ok(())
+    }
+
+    /// The second step. Work on `stream` then comes after what the tensor's library has queued.
+    #[inline]
+    pub fn take_for(
+        &mut self,
+        name: &str,
+        object: &Bound<PyAny>,
+        (device, stream): (&Device, &Stream),
+    ) -> PyResult<()> {
+        let Some(ordinal) = self.on_cuda.take() else { return Ok(()) };
+        if device.0.space != Space::Cuda(ordinal) {
+            let id = device.0.accelerator.id();
+            let message =
+                format!("`{name}` is on CUDA's device {ordinal}, and the call is on {id}");
+            return Err(exception(invalid(message, "move it, or make the call on its device")));
+        }
+        self.view = Some(take_in_lease(object, stream)?);
+        Ok(())
     }
 }
 
@@ -87,26 +113,6 @@ pub fn check_outside_lease() -> PyResult<()> {
         return Err(exception(invalid(message, "make that call before")));
     }
     Ok(())
-}
-
-impl Found<'_> {
-    /// Takes the tensor for work on `stream`, which then comes after the work that its library has queued.
-    #[inline]
-    pub fn take(self, name: &str, (device, stream): (&Device, &Stream)) -> PyResult<View> {
-        match self {
-            Self::Taken(view) => Ok(view),
-            Self::OnCuda(object, ordinal) if device.0.space == Space::Cuda(ordinal) => {
-                take_in_lease(&object, stream)
-            }
-            Self::OnCuda(_, ordinal) => Err(exception(invalid(
-                format!(
-                    "`{name}` is on CUDA's device {ordinal}, and the call is on {}",
-                    device.0.accelerator.id()
-                ),
-                "move it, or make the call on its device",
-            ))),
-        }
-    }
 }
 
 /// The driver's stream is valid only inside a lease, since a swap destroys it.

@@ -35,44 +35,58 @@ pub fn too_many_axes(rank: usize) -> Error {
 }
 
 impl Layout {
-    /// Without `strides`, it is dense.
+    /// Without `strides`, it is dense. It is made in a box, since moving it would show in a small call.
     #[inline]
-    pub fn new(data_type: DataType, shape: &[usize], strides: Option<&[isize]>) -> Result<Self> {
-        let shape = Axes::try_from(shape).map_err(|_| too_many_axes(shape.len()))?;
-        let (size, is_empty) = (data_type.size() as isize, shape.contains(&0));
-        let mut layout = Self {
-            data_type,
-            strides: shape.iter().map(|_| 0).collect(),
-            shape,
-            count: 0,
-            reach: 0..if is_empty { 0 } else { size },
-            is_dense: true,
-        };
-        let mut fill = || {
-            let mut dense = size;
-            for (axis, &len) in layout.shape.iter().enumerate().rev() {
-                let (len, given) = (isize::try_from(len).ok()?, strides.filter(|_| !is_empty));
-                let stride = given.filter(|_| len > 1).map_or(Some(&dense), |it| it.get(axis))?;
-                let step = stride.checked_mul(if is_empty { 0 } else { len - 1 })?;
-                let end = if step < 0 { &mut layout.reach.start } else { &mut layout.reach.end };
-                *end = end.checked_add(step)?;
-                layout.is_dense &= *stride == dense;
-                layout.strides[axis] = *stride;
-                dense = dense.checked_mul(len.max(1))?;
+    pub fn new(
+        data_type: DataType,
+        shape: &[usize],
+        strides: Option<&[isize]>,
+    ) -> Result<Box<Self>> {
+        if shape.len() > MOST_AXES {
+            return Err(too_many_axes(shape.len()));
+        }
+        let (empty, zeros) = (Axes::new(), Axes::new());
+        let mut layout = Box::write(
+            Box::new_uninit(),
+            Self { data_type, shape: empty, strides: zeros, count: 0, reach: 0..0, is_dense: true },
+        );
+        match layout.fill(shape, strides) {
+            Some(()) => Ok(layout),
+            None => {
+                Err(invalid(format!("no memory can hold the shape {shape:?}"), "correct the shape"))
             }
-            layout.count = if is_empty { 0 } else { (dense / size) as usize };
-            layout.reach.end.checked_sub(layout.reach.start)
-        };
-        match fill() {
-            Some(_) => Ok(layout),
-            None => Err(invalid(
-                format!("no memory can hold the shape {:?}", layout.shape),
-                "correct the shape",
-            )),
         }
     }
 
-    pub fn dense(&self) -> Self {
+    #[inline]
+    fn fill(&mut self, shape: &[usize], strides: Option<&[isize]>) -> Option<()> {
+        let (size, mut is_empty) = (self.data_type.size() as isize, false);
+        for &len in shape {
+            self.shape.push(len);
+            self.strides.push(0);
+            is_empty |= len == 0;
+        }
+        let (mut dense, mut count, mut reach) = (size, 1, 0..size);
+        for (axis, &len) in shape.iter().enumerate().rev() {
+            let len = isize::try_from(len).ok()?;
+            let stride = match strides {
+                Some(strides) if len > 1 && !is_empty => *strides.get(axis)?,
+                _ => dense,
+            };
+            let step = stride.checked_mul(len.max(1) - 1)?;
+            let end = if step < 0 { &mut reach.start } else { &mut reach.end };
+            *end = end.checked_add(step)?;
+            self.is_dense &= stride == dense;
+            self.strides[axis] = stride;
+            dense = dense.checked_mul(len.max(1))?;
+            count *= len as usize;
+        }
+        reach.end.checked_sub(reach.start)?;
+        (self.count, self.reach) = (count, if is_empty { 0..0 } else { reach });
+        Some(())
+    }
+
+    pub fn dense(&self) -> Box<Self> {
         Self::new(self.data_type, &self.shape, None).expect("its number of bytes is known to fit")
     }
 
@@ -90,7 +104,7 @@ pub struct View {
     pub storage: Arc<Storage>,
     /// The first element's address, or its offset in a resident buffer.
     pub start: u64,
-    pub layout: Layout,
+    pub layout: Box<Layout>,
 }
 
 impl View {
@@ -100,7 +114,7 @@ impl View {
     #[inline]
     pub unsafe fn at_address(
         (space, start): (Space, u64),
-        layout: Layout,
+        layout: Box<Layout>,
         is_read_only: bool,
         keeper: Box<dyn std::any::Any + Send + Sync>,
     ) -> Result<Self> {
@@ -114,7 +128,7 @@ impl View {
     }
 
     /// Zeros in the process's own memory, which depend on no host and no plugin.
-    pub fn in_host(layout: Layout) -> Result<Self> {
+    pub fn in_host(layout: Box<Layout>) -> Result<Self> {
         let mut request = AllocRequest::new(0, layout.reach.len().max(1), MemoryKind::Device);
         request.zeroed = true;
         let block = HostMemory::new(&request)
@@ -127,7 +141,7 @@ impl View {
     /// Arbitrary values or zeros on a stream's device. The layout must be dense.
     pub fn on_device(
         (device, stream): (&Device, &Stream),
-        layout: Layout,
+        layout: Box<Layout>,
         is_zeroed: bool,
     ) -> Result<Self> {
         let bytes = layout.reach.len();

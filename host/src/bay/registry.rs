@@ -164,7 +164,7 @@ impl Registry {
     }
 
     /// Applies `change` to the entries, and then gives every handle its new list.
-    fn change(&self, change: impl FnOnce(&mut Vec<Entry>) -> Result<()>) -> Result<()> {
+    fn change(&self, change: &mut dyn FnMut(&mut Vec<Entry>) -> Result<()>) -> Result<()> {
         let (mut before, mut lists, mut plans) = Default::default();
         let mut state = self.state.lock();
         let State { entries, handles, .. } = &mut *state;
@@ -197,10 +197,10 @@ impl Registry {
         &self,
         provider: &Arc<Provider>,
         rank: Rank,
-        proceed: impl Fn() -> Result<()>,
+        proceed: &dyn Fn() -> Result<()>,
     ) -> Result<()> {
         // From here on, a new handle makes its own plan on this provider.
-        self.change(|entries| {
+        self.change(&mut |entries| {
             proceed()?;
             for Entry { provider: other, .. } in &*entries {
                 for definition in &other.offering.definitions {
@@ -251,12 +251,12 @@ impl Registry {
                 ));
             }
         }
-        self.change(|_| Ok(()))
+        self.change(&mut |_| Ok(()))
     }
 
     /// An enlisted provider takes the place of any other with its id.
     pub(crate) fn serve(&self, provider: &Arc<Provider>) {
-        let _ = self.change(|entries| {
+        let _ = self.change(&mut |entries| {
             entries.retain_mut(|entry| {
                 let is_it = Arc::ptr_eq(&entry.provider, provider);
                 entry.is_serving |= is_it;
@@ -271,7 +271,7 @@ impl Registry {
         let is_it =
             |entry: &Entry| entry.provider.id == id && (even_if_serving || !entry.is_serving);
         if self.state.lock().entries.iter().any(is_it) {
-            let _ = self.change(|entries| {
+            let _ = self.change(&mut |entries| {
                 entries.retain(|entry| !is_it(entry));
                 Ok(())
             });
@@ -282,7 +282,7 @@ impl Registry {
         let is_stale =
             |entry: &Entry| entry.provider.id == id && entry.is_serving && entry.rank != rank;
         if self.state.lock().entries.iter().any(is_stale) {
-            let _ = self.change(|entries| {
+            let _ = self.change(&mut |entries| {
                 for entry in entries.iter_mut().filter(|entry| is_stale(entry)) {
                     entry.rank = rank;
                 }

@@ -19,7 +19,7 @@ pub(super) enum Form {
     Plain,
     Shaped(Layout),
     Absent,
-    /// See [`at_address`](super::binding::at_address).
+    /// See [`set_address`](super::binding::set_address).
     AtAddress {
         address: usize,
         data_type: DataType,
@@ -38,6 +38,7 @@ macro_rules! args {
 
 impl<'a> Arg<'a> {
     /// An optional operand that is left out.
+    #[inline]
     pub fn none() -> Self {
         Self::from(0_u8).in_form(Form::Absent)
     }

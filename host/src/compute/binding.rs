@@ -48,22 +48,29 @@ impl<'a> Untyped<'a> {
     }
 }
 
-/// An operand of a named op that is in no buffer. No backend learns of it, so it costs no import, and holds
-/// up no swap.
+/// Makes `arg` an operand of a named op that is in no buffer. No backend learns of it, so it costs no import, and
+/// holds up no swap. Without `strides` it is dense. Returning an `Arg` would copy it, which shows in a small call.
 ///
 /// # Safety
 ///
 /// It may only be given to a stream whose device works on the host's [`memory`]. Its elements must be aligned
 /// and valid for that call, and no other operand may overlap one that is written.
-#[inline]
-pub unsafe fn at_address(
-    address: usize,
-    data_type: DataType,
-    (shape, strides): (&[usize], &[usize]),
+#[inline(always)]
+pub unsafe fn set_address(
+    arg: &mut Arg,
+    (address, data_type): (usize, DataType),
+    (shape, strides): (&[usize], Option<&[usize]>),
     is_written: bool,
-) -> Result<Arg<'static>> {
-    let layout = Layout::strided(shape, strides, isize::MAX as usize, is_written)?;
-    Ok(Arg::none().in_form(Form::AtAddress { address, data_type, is_written, layout }))
+) -> Result<()> {
+    arg.1 = Form::AtAddress { address, data_type, is_written, layout: Layout::default() };
+    let Form::AtAddress { layout, .. } = &mut arg.1 else { unreachable!("it has just been set") };
+    match strides {
+        Some(strides) => {
+            *layout = Layout::strided(shape, strides, isize::MAX as usize, is_written)?
+        }
+        None => layout.set_dense(shape)?,
+    }
+    Ok(())
 }
 
 /// A kernel's scalar.

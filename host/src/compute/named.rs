@@ -45,7 +45,6 @@ pub struct WatchedOp {
     context: Context,
     name: String,
     attributes: Value,
-    is_vouched_for: bool,
     /// The registry's version when it was last asked, and its answer.
     latest: ArcSwap<(Option<u64>, Result<Option<NamedOp>>)>,
 }
@@ -71,16 +70,7 @@ impl Context {
     /// Follows an op that may have no provider yet, or may lose its last. It calls no plugin.
     pub fn watch_op(&self, name: &str, attributes: Value) -> WatchedOp {
         let (context, latest) = (self.clone(), ArcSwap::from_pointee((None, Ok(None))));
-        WatchedOp { context, name: name.to_owned(), attributes, is_vouched_for: false, latest }
-    }
-
-    /// [`watch_op`](Self::watch_op), even for an op with an operand of indices.
-    ///
-    /// # Safety
-    ///
-    /// As for [`op_unchecked`](Self::op_unchecked).
-    pub unsafe fn watch_op_unchecked(&self, name: &str, attributes: Value) -> WatchedOp {
-        WatchedOp { is_vouched_for: true, ..self.watch_op(name, attributes) }
+        WatchedOp { context, name: name.to_owned(), attributes, latest }
     }
 
     fn open(&self, wanted: &Wanted) -> Result<Option<NamedOp>> {
@@ -184,7 +174,7 @@ impl WatchedOp {
         let found = match &latest.1 {
             Ok(Some(op)) if bay.ops.is_provided(op.0.index) => Ok(Some(op.clone())),
             _ => match self.context.open(&wanted) {
-                Ok(Some(op)) if !self.is_vouched_for => op.checked().map(Some),
+                Ok(Some(op)) => op.checked().map(Some),
                 Err(error) if error.kind() == ErrorKind::Unsupported => Ok(None),
                 // Any other trouble may pass with no change to the providers.
                 Err(error) if error.kind() != ErrorKind::Invalid => return Err(error),

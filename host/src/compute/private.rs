@@ -37,6 +37,8 @@ impl Guest {
     }
 }
 
+type Work<'a> = Box<dyn FnOnce(&Context) -> Result<()> + 'a>;
+
 impl Examinee<'_> {
     /// Lends `work` a CPU backend that is started for it alone, so that a check of an op plugin depends on
     /// no other plugin. With 0 `threads`, it has one for each processor.
@@ -63,10 +65,17 @@ impl Examinee<'_> {
         guests: &[&Guest],
         work: impl FnOnce(&Context) -> Result<T>,
     ) -> Result<T> {
+        let mut answer = None;
+        self.lend(guests, Box::new(|context| work(context).map(|it| answer = Some(it))))?;
+        Ok(answer.expect("the work has succeeded"))
+    }
+
+    /// It is not generic, so that it is compiled only once.
+    fn lend(self, guests: &[&Guest], work: Work) -> Result<()> {
         let bay = Bay::private(self.id);
         for (Guest { id, offering, instance }, priority) in guests.iter().zip((i32::MIN..0).rev()) {
             let provider = bay.provider(id, offering, instance.instance().guard());
-            bay.ops.enlist(&provider, Rank { priority, ..Rank::default() }, || Ok(()))?;
+            bay.ops.enlist(&provider, Rank { priority, ..Rank::default() }, &|| Ok(()))?;
             bay.ops.serve(&provider);
         }
         bay.dock(self.instance.clone(), vec![self.device.clone()]);

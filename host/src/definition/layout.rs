@@ -5,7 +5,7 @@ use crate::error::{Error, Result};
 pub(super) const MOST_AXES: usize = 8;
 
 /// Every element that it reaches lies in the range that it was made for.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(crate) struct Layout {
     shape: [i64; MOST_AXES],
     strides: [i64; MOST_AXES],
@@ -32,26 +32,31 @@ fn misfit(message: String) -> Error {
 }
 
 impl Layout {
+    /// Makes its elements lie side by side in this shape, last axis first.
+    #[inline(always)]
+    pub(crate) fn set_dense(&mut self, shape: &[usize]) -> Result<()> {
+        let rank = shape.len();
+        if rank > MOST_AXES {
+            return Err(misfit(format!("a shape has at most {MOST_AXES} axes, not {rank}")));
+        }
+        let mut fits = true;
+        for (to, &len) in self.shape.iter_mut().zip(shape) {
+            *to = len as i64;
+            fits &= *to >= 0;
+        }
+        let count = dense_strides(&self.shape[..rank], &mut self.strides[..rank]).filter(|_| fits);
+        let count = count
+            .ok_or_else(|| misfit(format!("the shape {shape:?} has more than 2^63 elements")))?;
+        (self.rank, self.extent) = (rank, count as usize);
+        Ok(())
+    }
+
     /// Returns it with its number of elements.
     #[inline]
     fn of_shape(shape: &[usize]) -> Result<(Self, usize)> {
-        if shape.len() > MOST_AXES {
-            return Err(misfit(format!(
-                "a shape has at most {MOST_AXES} axes, not {}",
-                shape.len()
-            )));
-        }
-        let (mut lens, mut strides, rank) = ([0; MOST_AXES], [0; MOST_AXES], shape.len());
-        for (to, &len) in lens.iter_mut().zip(shape) {
-            *to = len as i64;
-        }
-        match dense_strides(&lens[..rank], &mut strides[..rank]) {
-            Some(count) if lens.iter().all(|&len| len >= 0) => {
-                let extent = count as usize;
-                Ok((Self { shape: lens, strides, rank, extent }, extent))
-            }
-            _ => Err(misfit(format!("the shape {shape:?} has more than 2^63 elements"))),
-        }
+        let mut layout = Self::default();
+        layout.set_dense(shape)?;
+        Ok((layout, layout.extent))
     }
 
     /// For `len` elements that fill the shape, last axis first.

@@ -35,17 +35,25 @@ fn is_supported<R>(op: &Op<R>) -> bool {
 }
 
 fn run<T: Number>(stream: &mut Stream, op: &Op<Place>) -> Result<()> {
-    let widened = op.types().1 != T::TYPE;
     match *op {
         Op::Matmul(op) => matmul::submit(stream, op),
         Op::Add(op) => elementwise::binary::<T>(stream, op, Arithmetic::plus),
         Op::Mul(op) => elementwise::binary::<T>(stream, op, Arithmetic::times),
         Op::Axpy(op) => elementwise::axpy::<T>(stream, op),
-        Op::Sum(op) if widened => reduce::sum::<T, T::Wide>(stream, op),
+        _ => run_reduction(stream, op),
+    }
+}
+
+/// It is not generic, so that its loops are compiled once, and not in every crate that has the backend.
+#[inline(never)]
+fn run_reduction(stream: &mut Stream, op: &Op<Place>) -> Result<()> {
+    let (input, output) = op.types();
+    with_element!(input, T => match *op {
+        Op::Sum(op) if output != input => reduce::sum::<T, <T as Number>::Wide>(stream, op),
         Op::Sum(op) => reduce::sum::<T, T>(stream, op),
         Op::Max(op) => reduce::max::<T>(stream, op),
         _ => Err(op.unsupported()),
-    }
+    }, else Err(op.unsupported()))
 }
 
 /// Runs `work` compiled for the widest vectors that this processor has. Only code that is

@@ -103,6 +103,15 @@ impl Reporter {
 
     /// Runs one check. If the process ends meanwhile, the parent blames this one.
     pub fn check(&self, name: &str, device: Option<&str>, check: impl FnOnce() -> Checked) {
+        self.check_boxed(name, device, Box::new(check));
+    }
+
+    fn check_boxed(
+        &self,
+        name: &str,
+        device: Option<&str>,
+        check: Box<dyn FnOnce() -> Checked + '_>,
+    ) {
         let name = format!("{}/{name}", self.group);
         if self
             .only

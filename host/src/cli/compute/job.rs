@@ -134,28 +134,28 @@ impl Job {
         let result = &mut self.result;
         match &self.work {
             Work::Matmul(shape) => {
-                timed::<T>(stream, result, |out| stream.matmul(*shape, &x[0], &x[1], out))
+                timed::<T>(stream, result, &|out| stream.matmul(*shape, &x[0], &x[1], out))
             }
-            Work::Add => timed(stream, result, |out| stream.add(&x[0], &x[1], out)),
-            Work::Mul => timed(stream, result, |out| stream.mul(&x[0], &x[1], out)),
+            Work::Add => timed(stream, result, &|out| stream.add(&x[0], &x[1], out)),
+            Work::Mul => timed(stream, result, &|out| stream.mul(&x[0], &x[1], out)),
             Work::Axpy(alpha) => {
                 let alpha = T::parse(alpha)?;
-                timed(stream, result, |out| {
+                timed(stream, result, &|out| {
                     stream.copy(&x[1], &mut *out).and_then(|()| stream.axpy(alpha, &x[0], out))
                 })
             }
             Work::Sum if result.data_type == DataType::I64 => {
-                timed::<i64>(stream, result, |out| stream.sum(&x[0], out))
+                timed::<i64>(stream, result, &|out| stream.sum(&x[0], out))
             }
             Work::Sum if result.data_type == DataType::U64 => {
-                timed::<u64>(stream, result, |out| stream.sum(&x[0], out))
+                timed::<u64>(stream, result, &|out| stream.sum(&x[0], out))
             }
-            Work::Sum => timed::<T>(stream, result, |out| stream.sum(&x[0], out)),
-            Work::Max => timed(stream, result, |out| stream.max(&x[0], out)),
+            Work::Sum => timed::<T>(stream, result, &|out| stream.sum(&x[0], out)),
+            Work::Max => timed(stream, result, &|out| stream.max(&x[0], out)),
             Work::Map(map) => {
                 let (kernel, cols) =
                     (map.compile::<T>(stream)?, result.shape.last().copied().unwrap_or(1));
-                timed(stream, result, |out| map.run(stream, &kernel, cols, &x, out))
+                timed(stream, result, &|out| map.run(stream, &kernel, cols, &x, out))
             }
         }
     }
@@ -164,7 +164,7 @@ impl Job {
 fn timed<O: Element>(
     stream: &Stream,
     result: &mut Array,
-    op: impl FnOnce(&mut Buffer<O>) -> Result<()>,
+    op: &dyn Fn(&mut Buffer<O>) -> Result<()>,
 ) -> Result<Duration> {
     let mut out = stream.alloc(result.len())?;
     let start = Instant::now();

@@ -71,7 +71,7 @@ impl Keeper {
         let provider = self.bay.provider(&self.id, &next.candidate.plugin.ops, next.guard());
         let (registry, rank, own) = (self.shared.ops.clone(), self.rank(next), provider.clone());
         let enlisted = limit.run("preparing the named ops in use", move |watch| {
-            registry.enlist(&own, rank, || watch.proceed())
+            registry.enlist(&own, rank, &|| watch.proceed())
         });
         enlisted.map(|()| Some(provider)).inspect_err(|_| self.shared.ops.withdraw(&self.id, false))
     }
