@@ -12,9 +12,8 @@ import sys
 import tempfile
 import timeit
 
-import numpy as np
-
 import hotbay
+import numpy as np
 
 ROUNDS, CALLS = 101, 5000
 PAIRS = [("scale(x, out=y)", "add(x, x, out=y)"), ("scale(x)", "add(x, x)")]

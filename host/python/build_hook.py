@@ -39,7 +39,9 @@ class CargoHook(BuildHookInterface[Any]):
         # The module works with every Python from 3.10 on, so its build asks none.
         environment = os.environ | {"PYO3_NO_PYTHON": "1"}
         lines = subprocess.check_output(command, cwd=self.root, env=environment).splitlines()
-        built = {Path(it).name: it for line in lines for it in json.loads(line).get("filenames", [])}
+        built = {
+            Path(it).name: it for line in lines for it in json.loads(line).get("filenames", [])
+        }
         for name, place in PLACES.values():
             build_data["force_include"][built[name]] = f"hotbay/{place}"
         build_data.update(pure_python=False, tag=f"cp310-abi3-{platform}")

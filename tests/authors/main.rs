@@ -14,6 +14,7 @@ mod first_op;
 mod given_up_memory;
 mod mixed_builds;
 mod old_builds;
+mod old_builds_1_1;
 mod stale_header;
 mod stale_manual;
 mod unpacked_release;

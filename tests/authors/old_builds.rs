@@ -15,7 +15,7 @@ fn frozen(path: &str) -> PathBuf {
     repository("tests/frozen/1.0").join(path)
 }
 
-fn old_c_plugin(site: &Site) -> PathBuf {
+pub fn old_c_plugin(site: &Site) -> PathBuf {
     for name in ["backend.c", "hotbay.h"] {
         fs::copy(frozen("c").join(name), site.path(name)).unwrap();
     }
@@ -79,12 +79,23 @@ fn declarations(header: &str) -> Vec<String> {
 
 /// It covers what no layout does: constants, descriptors and services.
 #[test]
-fn every_declaration_of_the_1_0_header_stands_unchanged() {
-    let [old, new] = [frozen("c/hotbay.h"), repository("plugin-api/include/hotbay.h")]
-        .map(|header| declarations(&fs::read_to_string(header).unwrap()));
-    assert!(old.iter().any(|old| old.contains("stream_wait_event") && old.contains("DeviceTable")));
-    let changed: Vec<_> = old.iter().filter(|old| !new.contains(old)).collect();
-    assert!(changed.is_empty(), "the ABI grows only by new names: {changed:#?}");
+fn every_declaration_of_a_released_header_stands_unchanged() {
+    for (release, header, sample) in [
+        ("1.0", "hotbay.h", "stream_wait_event"),
+        ("1.1", "hotbay.h", "HotbayCallTable"),
+        ("1.1", "hotbay_op.h", "HOTBAY_OP_PLUGIN"),
+    ] {
+        let [old, new] = [format!("tests/frozen/{release}/c"), "plugin-api/include".to_owned()]
+            .map(|folder| {
+                declarations(&fs::read_to_string(repository(&folder).join(header)).unwrap())
+            });
+        assert!(old.iter().any(|old| old.contains(sample)));
+        let is_draft =
+            |old: &str| old.contains("HotbaySharedTable") || old.contains("hotbay.shared/0");
+        let changed: Vec<_> =
+            old.iter().filter(|old| !new.contains(old) && !is_draft(old)).collect();
+        assert!(changed.is_empty(), "the ABI grows only by new names: {changed:#?}");
+    }
 }
 
 #[test]

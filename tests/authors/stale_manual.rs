@@ -1,6 +1,6 @@
 //! The manual's snippets work as they stand. Those in Rust are doctests, the guide's diffs are in
 //! `first_backend`, and the OpenCL kernel is in `tests/opencl`. The pages on bundles and on debugging have
-//! tests of their own.
+//! tests of their own, and `host/python/tests` has those in Python.
 
 use std::fs;
 use std::process::Command;
@@ -19,7 +19,7 @@ fn run_script(site: &Site, script: &str) -> Ran {
 #[test]
 fn no_snippet_goes_untested() {
     let tested = [
-        ("README.md", &["sh", "sh", "sh", "rust"][..]),
+        ("README.md", &["python", "rust", "sh", "sh", "sh"][..]),
         ("docs/architecture.md", &["text", "text"]),
         ("docs/authors.md", &["sh", "diff", "diff", "diff"]),
         ("docs/bundles.md", &["text", "diff", "sh", "sh"]),
@@ -30,6 +30,7 @@ fn no_snippet_goes_untested() {
         ("docs/named-ops.md", &["rust", "sh"]),
         ("docs/opencl.md", &["c"]),
         ("docs/operating.md", &["text", "sh", "ini", "yaml"]),
+        ("docs/python.md", &["sh", "python", "python", "python", "python", "toml"]),
         // CI runs this command, with fewer seeds.
         ("docs/rollouts.md", &["sh"]),
         ("docs/writing-ops.md", &["sh", "json"]),

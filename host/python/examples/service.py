@@ -13,9 +13,8 @@ from functools import cache
 from threading import Lock
 from typing import Any
 
-import numpy as np
-
 import hotbay
+import numpy as np
 
 _starting = Lock()
 

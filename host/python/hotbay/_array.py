@@ -73,8 +73,9 @@ class Array(Handle, _core.Array, _core.Exporter):
     def reshape(self, shape: Shape) -> Array:
         """A view with another shape, in which one length may be -1."""
         sizes = lengths(shape)
-        if sizes.count(-1) == 1 and prod(sizes):
-            sizes = tuple(self.size // -prod(sizes) if size == -1 else size for size in sizes)
+        others = prod(size for size in sizes if size != -1)
+        if sizes.count(-1) == 1 and others:
+            sizes = tuple(self.size // others if size == -1 else size for size in sizes)
         if prod(checked_shape(sizes)) != self.size:
             message = f"{self.size} elements do not fill the shape {lengths(shape)}"
             raise invalid(message, "correct the shape")

@@ -19,7 +19,7 @@ from hotbay._op import Op
 from hotbay._types import DType, type_name
 
 if TYPE_CHECKING:
-    from typing_extensions import Unpack
+    from typing_extensions import Self, Unpack
 
 _Path: TypeAlias = "str | os.PathLike[str]"
 
@@ -60,7 +60,7 @@ def _guarded(check: Callable[[Device], object]) -> Callable[[_core.Device], str 
             # NumPy's False is no `bool`.
             refusal = None if answer is None or answer else f"it returned {answer!r}"
             del answer
-        except BaseException as error:
+        except BaseException as error:  # noqa: BLE001 - whatever it raises refuses the build.
             refusal = f"{type(error).__name__}: {error}"
         # The host refuses a build whose check has kept a handle, which a cycle could.
         gc.collect()
@@ -122,7 +122,7 @@ class Host(Handle):
         """Stop and unload every plugin. Its handles then raise, and exported arrays stay valid."""
         _process.close(self._core.close)
 
-    def __enter__(self) -> Host:
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -17,6 +17,8 @@ from hotbay._operands import result, shape_of, take, type_of
 from hotbay._types import DType, Shape, Tensor, checked_shape, type_name
 
 if TYPE_CHECKING:
+    from typing_extensions import Self
+
     from hotbay._device import Device
 
 
@@ -168,6 +170,8 @@ class Stream(Handle):
 
     def call(self, op: Op | Kernel, /, *arguments: Any, **keywords: Any) -> Any:
         """Call a named op or a kernel on this stream."""
+        if not isinstance(op, (Op, Kernel)):
+            raise TypeError(f"{op!r} is no hotbay.Op or hotbay.Kernel")
         return op._call_on(self._core, arguments, keywords)
 
     @property
@@ -198,7 +202,7 @@ class Stream(Handle):
             event.wait()
         self._core.wait_for(event._core)
 
-    def __enter__(self) -> Stream:
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:

@@ -33,7 +33,7 @@ impl Array {
         }
     }
 
-    /// Another library's tensor is never passed on, since that library may move it after the call.
+    /// Refuses another library's tensor in a form that no array of the package's has, and that cannot be lent on.
     fn own(&self) -> PyResult<&View> {
         match self.0.fixed_in() {
             Some(space) if space != Space::Host || !self.0.is_regular() => {
@@ -113,7 +113,7 @@ unsafe extern "C" fn get_buffer(
     to: *mut RawBuffer,
     flags: c_int,
 ) -> c_int {
-    Python::attach(|py| {
+    let get = |py: Python| {
         // SAFETY: Python passes a live object.
         let object = unsafe { Bound::from_borrowed_ptr(py, object) };
         let give = || {
@@ -141,7 +141,9 @@ unsafe extern "C" fn get_buffer(
                 }
             }
         }
-    })
+    };
+    // SAFETY: the caller has the GIL. The usual check would refuse that while the interpreter exits.
+    unsafe { Python::attach_unchecked(get) }
 }
 
 /// A class with no state, from which a subclass of [`Array`] inherits the buffer protocol.

@@ -232,6 +232,13 @@ impl<'a> Call<'a> {
     fn finish(&self, py: Python, placed: &Placed) -> PyResult<()> {
         let carry_back = || {
             self.stream.synchronize()?;
+            // The program sees a result with no further read, so this is its only chance to hear that an input
+            // came from work that failed.
+            for index in (0..self.uses.len()).filter(|&index| self.uses[index].writes()) {
+                if placed.view(index).fixed_in().is_none() {
+                    binding::check_marks(placed.bytes(index)?)?;
+                }
+            }
             for StandIn { index, gathered, resident } in &placed.stand_ins {
                 let operand @ Use { view, .. } = self.uses[*index];
                 if let Some((copy, true)) = resident.as_ref().filter(|_| operand.writes()) {

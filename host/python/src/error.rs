@@ -2,6 +2,9 @@
 
 use hotbay::{Code, Error, ErrorKind};
 use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+
+use crate::callback;
 
 #[cold]
 pub fn exception(error: Error) -> PyErr {
@@ -16,7 +19,10 @@ pub fn exception(error: Error) -> PyErr {
     };
     let arguments = (error.message(), error.code().as_str(), error.help());
     Python::attach(|py| {
-        let made = py.import("hotbay._errors").and_then(|it| it.call_method1(class, arguments));
+        static MODULE: PyOnceLock<Py<PyModule>> = PyOnceLock::new();
+        let module = MODULE.get_or_try_init(py, || py.import("hotbay._errors").map(Bound::unbind));
+        let made =
+            module.and_then(|it| callback::call(&it.bind(py).getattr(class)?, arguments, None));
         made.map_or_else(|failure| failure, PyErr::from_value)
     })
 }

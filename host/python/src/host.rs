@@ -16,7 +16,7 @@ use crate::error::{Raise, exception, from_json, named, to_json};
 use crate::per_process::PerProcess;
 use crate::release::{self, Detached};
 use crate::task::Task;
-use crate::{logs, wait};
+use crate::{callback, logs, wait};
 
 /// The hosts of this process.
 #[derive(Default)]
@@ -165,7 +165,8 @@ fn criteria(json: &str) -> PyResult<Criteria> {
 fn run_check(check: &Py<PyAny>, candidate: &Context) -> Result<(), String> {
     let refusal = Python::try_attach(|py| {
         let device = Device::new(candidate.accelerator().clone(), None);
-        let answer = check.call1(py, (device.clone(),)).and_then(|it| it.extract(py));
+        let answer =
+            callback::call(check.bind(py), (device.clone(),), None).and_then(|it| it.extract());
         device.drop_spare_streams(py);
         answer.unwrap_or_else(|error| Some(error.to_string()))
     });

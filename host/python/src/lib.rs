@@ -6,6 +6,8 @@
 #![cfg(all(unix, not(test)))]
 
 // Each uses only those above it.
+mod callback;
+
 mod error;
 mod per_process;
 mod wait;

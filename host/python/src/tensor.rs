@@ -15,7 +15,7 @@ use crate::array::Array;
 use crate::device::{Device, Space};
 use crate::error::{Raise, exception, invalid};
 use crate::view::View;
-use crate::{buffer_protocol, dlpack};
+use crate::{buffer_protocol, callback, dlpack};
 
 /// One tensor of a call. A tensor on CUDA is taken in two steps, since its library must be told which stream will
 /// use it, and the stream may depend on where the tensors are.
@@ -55,7 +55,8 @@ impl Tensor {
             );
             return Err(refusal.unwrap_or_else(|| PyTypeError::new_err(message)));
         };
-        if let Space::Cuda(ordinal) = dlpack::space(device.call0()?.extract()?)? {
+        if let Space::Cuda(ordinal) = dlpack::space(callback::call(&device, (), None)?.extract()?)?
+        {
             self.on_cuda = Some(ordinal);
             return Ok(());
         }
@@ -87,16 +88,17 @@ impl Tensor {
 
 fn take(object: &Bound<PyAny>, stream: Option<u64>) -> PyResult<View> {
     let (py, keywords) = (object.py(), PyDict::new(object.py()));
-    let (method, version) = (intern!(py, "__dlpack__"), intern!(py, "max_version"));
+    let (method, version) =
+        (object.getattr(intern!(py, "__dlpack__"))?, intern!(py, "max_version"));
     if let Some(stream) = stream {
         keywords.set_item(intern!(py, "stream"), stream)?;
     }
     keywords.set_item(version, <(u32, u32)>::from(dlpack::VERSION))?;
-    let capsule = match object.call_method(method, (), Some(&keywords)) {
+    let capsule = match callback::call(&method, (), Some(&keywords)) {
         // A library from before DLPack 1.0 lacks that keyword.
         Err(error) if error.is_instance_of::<PyTypeError>(py) => {
             keywords.del_item(version)?;
-            object.call_method(method, (), Some(&keywords))
+            callback::call(&method, (), Some(&keywords))
         }
         capsule => capsule,
     };

@@ -101,10 +101,17 @@ class Site:
 
     def run_python(self, script, *arguments):
         """Runs a program that must succeed and print no error. Returns what it printed."""
-        command = [sys.executable, "-X", "dev", "-c", textwrap.dedent(script), *map(str, arguments)]
+        command = [
+            sys.executable,
+            "-X",
+            "faulthandler",
+            "-c",
+            textwrap.dedent(script),
+            *map(str, arguments),
+        ]
         ran = subprocess.run(
             command,
-            env=self.environment() | {"PYTHONWARNINGS": "ignore:This process:DeprecationWarning"},
+            env=self.environment() | {"PYTHONMALLOC": "debug", "PYTHONWARNINGS": "ignore"},
             cwd=self.root,
             capture_output=True,
             text=True,

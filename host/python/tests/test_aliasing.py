@@ -7,12 +7,11 @@ import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
+import hotbay
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 from test_wrong_ops import floats
-
-import hotbay
 
 
 def test_a_written_operand_may_overlap_no_other(host):
@@ -135,7 +134,9 @@ class Walk:
                 self.seen[error.code] += 1
                 # A call that its host's end has cut short may or may not have written.
                 if action == self.compute and "share memory" not in error.message:
-                    self.windows = [it for it in self.windows if not isinstance(it[0], hotbay.Array)]
+                    self.windows = [
+                        it for it in self.windows if not isinstance(it[0], hotbay.Array)
+                    ]
                     for tensor, model in self.windows:
                         model[:] = tensor
         return self.seen
@@ -163,7 +164,9 @@ def walk(config, seed, threads):
         return sum(walks, Counter())
 
 
-@pytest.mark.parametrize(("seed", "threads", "isolation"), [(1, 1, "none"), (2, 3, "none"), (3, 2, "process")])
+@pytest.mark.parametrize(
+    ("seed", "threads", "isolation"), [(1, 1, "none"), (2, 3, "none"), (3, 2, "process")]
+)
 def test_random_programs(site, seed, threads, isolation):
     site.put_acme()
     site.config["isolation"] = isolation

@@ -6,13 +6,12 @@ import os
 import pickle
 import threading
 
+import hotbay
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 from rig import wait_for, wait_until
 from test_wrong_ops import floats
-
-import hotbay
 
 WRONG_AT_777 = "if (n == 777) factor += 1"
 
@@ -38,6 +37,27 @@ def test_a_swap_a_bad_build_and_a_rollback(site):
     assert serving_minor(host) == 0
     assert_array_equal(scale(x), 2 * x)
     assert 'hotbay_rollbacks_total{plugin="acme"} 1' in host.prometheus()
+
+
+def test_no_tensor_is_quietly_computed_from_work_that_failed(site):
+    site.put_acme(
+        before='if (n == 13) return hotbay_fail(error, HOTBAY_STATUS_INVALID, "", "unlucky", "")'
+    )
+    host = site.host()
+    stream, x = host.device().stream(), floats(13)
+    spoilt, lent = stream.zeros(13), stream.zeros(13)
+    view = np.asarray(lent)
+    for call in (
+        lambda: host.op("acme.scale/1")(x, out=spoilt),
+        lambda: stream.add(spoilt, x, x.copy()),
+        lambda: stream.add(spoilt, spoilt, lent),
+        lambda: np.from_dlpack(stream.add(spoilt, spoilt)),
+        lambda: stream.download(spoilt),
+    ):
+        with pytest.raises(hotbay.InvalidError, match="unlucky"):
+            call()
+    stream.add(stream.fill(spoilt, 1), x, lent)
+    assert_array_equal(view, x + 1)
 
 
 def test_a_killed_worker_costs_only_the_call_in_progress(site):
@@ -105,7 +125,11 @@ def test_a_wrong_config_is_an_error_that_can_cross_processes(site):
     with pytest.raises(hotbay.InvalidError, match="isolaton") as raised:
         site.host({"isolaton": "process"})
     copy = pickle.loads(pickle.dumps(raised.value))
-    assert (type(copy), copy.code, str(copy)) == (hotbay.InvalidError, "bad-config", str(raised.value))
+    assert (type(copy), copy.code, str(copy)) == (
+        hotbay.InvalidError,
+        "bad-config",
+        str(raised.value),
+    )
     (site.root / "c.json").write_text('{"policy": "cpu-only"} // a comment')
     with hotbay.Host(site.plugins, config=site.root / "c.json", installed=False) as host:
         assert host.status()["policy"] == "cpu-only"

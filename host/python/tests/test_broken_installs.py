@@ -7,10 +7,9 @@ import sys
 from importlib.metadata import distribution
 from pathlib import Path
 
+import hotbay
 import pytest
 from rig import REPOSITORY
-
-import hotbay
 
 COMMAND = Path(sys.executable).with_name("hotbay")
 
@@ -45,9 +44,13 @@ def test_another_package_offers_plugins_without_being_imported(site):
         logging.basicConfig(stream=sys.stdout)
         print(hotbay.Host(policy="cpu-only").op("acme.scale/1").providers)
     """)
-    assert "['acme']" in said and "x = 'no.such' of the group hotbay.plugins names no folder" in said
+    assert (
+        "['acme']" in said and "x = 'no.such' of the group hotbay.plugins names no folder" in said
+    )
     environment = site.environment() | {"PYTHONPATH": str(site.root)}
-    listed = subprocess.check_output([COMMAND, "ops", "--json", "--policy=cpu-only"], env=environment)
+    listed = subprocess.check_output(
+        [COMMAND, "ops", "--json", "--policy=cpu-only"], env=environment
+    )
     assert {"acme.scale/1", "hotbay.attention/1"} < {it["name"] for it in json.loads(listed)}
 
 
@@ -61,7 +64,9 @@ def test_the_command_installs_into_the_users_folder_and_not_the_packages(site, m
 
 
 def snippets(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", (REPOSITORY / page).read_text(), re.DOTALL | re.MULTILINE)
+    return re.findall(
+        rf"^```{language}\n(.*?)^```", (REPOSITORY / page).read_text(), re.DOTALL | re.MULTILINE
+    )
 
 
 def run_snippets(site, monkeypatch, page, is_wanted):

@@ -1,5 +1,6 @@
 """CUDA tensors, on the simulated driver. It runs queued work as late as CUDA's rules allow."""
 
+import hotbay
 import numpy as np
 import pytest
 from gpu_check.cuda_tensors import CudaTensor, Library
@@ -7,8 +8,6 @@ from gpu_check.producer import Producer
 from numpy.testing import assert_array_equal
 from rig import HERE, REPOSITORY
 from test_needless_copies import exported
-
-import hotbay
 
 
 @pytest.fixture
@@ -55,7 +54,9 @@ def test_an_op_follows_its_operands_to_their_device(site, driver):
 def test_an_export_stays_on_the_gpu_unless_the_cpu_is_asked_for(site, driver):
     array = site.host().device().stream().upload(np.arange(6.0).reshape(2, 3))
     shared, copied = exported(array, stream=-1), exported(array.transpose(), copy=True, stream=1)
-    assert array.__dlpack_device__() == (*shared.tensor.device,) == (*copied.tensor.device,) == (2, 0)
+    assert (
+        array.__dlpack_device__() == (*shared.tensor.device,) == (*copied.tensor.device,) == (2, 0)
+    )
     assert (shared.flags, copied.flags) == (0, 2) and shared.tensor.data != copied.tensor.data
     assert_array_equal(np.from_dlpack(array[1], device="cpu"), [3, 4, 5])
     with pytest.raises(BufferError, match="download"):

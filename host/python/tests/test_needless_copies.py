@@ -7,14 +7,13 @@ import io
 import os
 import threading
 
+import hotbay
 import numpy as np
 import pytest
 from gpu_check.producer import BF16, Plain, Producer, Versioned, open_capsule
 from numpy.testing import assert_array_equal
 from rig import REPOSITORY, wait_for
 from test_wrong_ops import floats
-
-import hotbay
 
 
 def address(array):
@@ -95,7 +94,9 @@ def test_a_capsule_is_taken_only_once(plain_host):
 def test_bf16_goes_in_and_out(host):
     halves = (floats(2, 4).view(np.uint32) >> 16).astype(np.uint16)
     weights = Producer(address(halves), [2, 4], dtype=BF16, flags=1)
-    assert_array_equal(host.op("hotbay.linear/1")(floats(1, 4), weights), floats(1, 4) @ floats(2, 4).T)
+    assert_array_equal(
+        host.op("hotbay.linear/1")(floats(1, 4), weights), floats(1, 4) @ floats(2, 4).T
+    )
     array = host.device().stream().upload(weights)
     managed = exported(array)
     assert (managed.tensor.code, managed.tensor.bits, managed.tensor.lanes) == BF16
@@ -168,7 +169,9 @@ def test_an_export_outlives_swaps_its_host_and_the_plugins(site, isolate):
     host = site.host({"staging_dir": str(site.root / "staging")}, isolate=isolate)
     stream, sizes = host.device().stream(), (5, 1 << 20)
     own = [np.from_dlpack(host.op("acme.scale/1")(floats(size))) for size in sizes]
-    lent = [np.from_dlpack(stream.axpy(1, floats(size), stream.upload(floats(size)))) for size in sizes]
+    lent = [
+        np.from_dlpack(stream.axpy(1, floats(size), stream.upload(floats(size)))) for size in sizes
+    ]
     for build in (1, 2):
         site.put_built("hotbay_cpu", build)
         assert host.reload("cpu")["bytes_copied"] == 0

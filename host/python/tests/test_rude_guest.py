@@ -7,14 +7,13 @@ import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import hotbay
 import numpy as np
 import pytest
 from gpu_check.producer import Producer
 from numpy.testing import assert_array_equal
 from rig import PATIENCE, STALL, wait_until
 from test_wrong_ops import floats
-
-import hotbay
 
 
 def test_importing_starts_nothing_and_closing_ends_everything(site):
@@ -40,7 +39,16 @@ def handles(host):
     stream = host.device().stream()
     kernel = stream.device.compile("x += 1", {"x": "in-out f32"})
     op = host.op("acme.scale/1")
-    return [host, host.events(), stream.device, stream, stream.record(), stream.zeros(1), kernel, op]
+    return [
+        host,
+        host.events(),
+        stream.device,
+        stream,
+        stream.record(),
+        stream.zeros(1),
+        kernel,
+        op,
+    ]
 
 
 def test_handles_refuse_to_be_pickled(host):
@@ -142,18 +150,27 @@ def test_exiting_with_live_handles_and_busy_threads_is_clean(site, isolate, endi
     site.put_acme()
     site.config["staging_dir"] = str(site.root / "staging")
     site.run_python(f"""
-        import contextlib, sys, threading, hotbay, numpy as np
+        import contextlib, sys, threading, time, hotbay, numpy as np
         from test_rude_guest import handles
         host = hotbay.Host(installed=False, watch=True, isolate={isolate}, check=lambda device: True)
         _, events, device, stream, event, array, kernel, op = kept = handles(host)
         kept += [kept, np.from_dlpack(array), memoryview(array), array.__dlpack__()]
-        x, begun = np.ones(99, np.float32), threading.Barrier(5)
+        x, begun = np.ones(99, np.float32), threading.Barrier(6)
         def repeat(work):
             begun.wait()
             while True:
                 with contextlib.suppress(hotbay.Error):
                     work()
-        for work in (lambda: op(x), lambda: kernel(x.copy()), events.get, lambda: host.reload("cpu")):
+        class Slow:
+            __dlpack_device__ = lambda _: time.sleep(0.001) or (1, 0)
+            __dlpack__ = lambda _, **keywords: time.sleep(0.001) or x.__dlpack__()
+        class Late:
+            def __del__(self, array=op(x), view=memoryview, sleep=time.sleep):
+                assert view(array)[0] == 2
+                sleep(0.05)
+        sys.late = Late()
+        works = [lambda: op(x), lambda: op(Slow()), lambda: kernel(x.copy()), events.get]
+        for work in [*works, lambda: host.reload("cpu")]:
             threading.Thread(target=repeat, args=[work], daemon=True).start()
         begun.wait()
         host.reload("acme")

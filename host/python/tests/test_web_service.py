@@ -68,7 +68,9 @@ def test_a_swap_a_bad_build_and_a_rollback_fail_no_request(site):
         port, command = listener.getsockname()[1], [sys.executable, "-m", "gunicorn", "--preload"]
         command += [f"--workers={WORKERS}", "--threads=2", f"--bind=fd://{listener.fileno()}"]
         command += [f"--pythonpath={HERE.parent / 'examples'}", "program:app"]
-        server = subprocess.Popen(command, cwd=site.root, env=environment, pass_fds=[listener.fileno()])
+        server = subprocess.Popen(
+            command, cwd=site.root, env=environment, pass_fds=[listener.fileno()]
+        )
         try:
             clients = [pool.submit(send_requests) for _ in range(3)]
             wait_for_every_worker(serves("1.0.0"))

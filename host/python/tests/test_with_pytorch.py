@@ -1,15 +1,14 @@
 """PyTorch's tensors and custom ops. These tests need a build of PyTorch for the CPU."""
 
+import hotbay
 import numpy as np
 import pytest
 import torch
+from hotbay.torch import custom_op
 from rig import wait_for
 from test_broken_installs import run_snippets
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
-
-import hotbay
-from hotbay.torch import custom_op
 
 
 def test_tensors_go_in_and_out_in_place(site):
@@ -67,7 +66,10 @@ def test_a_swap_reaches_a_compiled_model_and_no_shape_is_fixed(site):
     site.put_acme(0)
     host, counter = site.host(watch=True), CompileCounterWithBackend("inductor")
     tally, inspect = (custom_op(host.op(f"acme.{name}/1")) for name in ("tally", "inspect"))
-    model, events = torch.compile(Model(), backend=counter, fullgraph=True, dynamic=True), host.events()
+    model, events = (
+        torch.compile(Model(), backend=counter, fullgraph=True, dynamic=True),
+        host.events(),
+    )
     for minor, length in [(0, 8), (1, 14), (2, 20)]:
         if minor:
             site.put_acme(minor)

@@ -2,12 +2,11 @@
 
 import random
 
+import hotbay
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 from test_wrong_ops import LAYOUTS, floats
-
-import hotbay
 
 TYPES = ["f2", "f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8"]
 
@@ -16,7 +15,9 @@ TYPES = ["f2", "f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8"]
 def test_each_type_goes_there_and_back(stream, dtype):
     x = np.arange(6, dtype=dtype).reshape(2, 3)
     there = stream.upload(x)
-    back = np.asarray(stream.download(stream.add(there, stream.fill(stream.empty((2, 3), x.dtype), 2))))
+    back = np.asarray(
+        stream.download(stream.add(there, stream.fill(stream.empty((2, 3), x.dtype), 2)))
+    )
     assert back.dtype == x.dtype
     assert_array_equal(back, x + 2)
 
@@ -65,7 +66,9 @@ def test_views_are_numpys(stream):
             index = [
                 choose.randrange(-length, length)
                 if length and choose.random() < 0.3
-                else slice(choose.randint(-7, 3), choose.randint(0, 7), choose.choice([1, 2, 10**30]))
+                else slice(
+                    choose.randint(-7, 3), choose.randint(0, 7), choose.choice([1, 2, 10**30])
+                )
                 for length in theirs.shape
             ]
             gap = choose.randint(0, len(index))

@@ -3,11 +3,10 @@
 import array
 import ctypes
 
+import hotbay
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
-
-import hotbay
 
 
 def floats(*shape):
@@ -134,7 +133,9 @@ def test_kernels_take_their_shape_from_their_inputs(host):
 def test_reprs_say_what_a_handle_is(host):
     stream = host.device().stream()
     assert "acme running" in repr(host)
-    assert repr(stream.zeros((2, 3), np.int8).freeze()) == "<hotbay.Array i8[2, 3] on cpu:0, frozen>"
+    assert (
+        repr(stream.zeros((2, 3), np.int8).freeze()) == "<hotbay.Array i8[2, 3] on cpu:0, frozen>"
+    )
     op = host.op("acme.scale/1", factor=3)
     assert repr(op).startswith("<hotbay.Op acme.scale/1(") and repr(op).endswith("with factor=3>")
     assert (op.name, op.providers, op.attributes) == ("acme.scale/1", ["acme"], {"factor": 3})

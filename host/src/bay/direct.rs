@@ -110,6 +110,10 @@ impl Bay {
         Ok(())
     }
 
+    pub(crate) fn check_marks(&self, Region { cell, offset }: Region, len: usize) -> Result<()> {
+        self.marks.check(cell.index, offset..offset + len)
+    }
+
     /// Waits for the commands that conflict with a view, and finds the buffer in the host's memory.
     /// A view that `writes` takes the buffer's marks off.
     pub(crate) fn pin<'a>(&self, cell: &'a BufferCell, writes: bool) -> Result<Pin<'a>> {

@@ -158,6 +158,11 @@ pub fn is_free_within(buffer: &Buffer<u8>, writes: bool, timeout: Duration) -> b
     buffer.allocation.context.bay().is_free_within(&buffer.allocation.cell, writes, timeout)
 }
 
+/// Fails, as a read would, if any of these bytes comes from work that failed. Their work must have ended.
+pub fn check_marks(bytes: Slice<u8>) -> Result<()> {
+    bytes.context.bay().check_marks(bytes.region, bytes.len())
+}
+
 /// [`Buffer::freeze`], in place.
 ///
 /// # Safety
