@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 from hotbay import _core, _json
 from hotbay._awaiting import result_of
@@ -10,8 +10,6 @@ from hotbay._handle import Handle
 from hotbay._kernel import Kernel, parse_params
 from hotbay._op import Op
 from hotbay._stream import Stream
-
-_Reduction: TypeAlias = Literal["sum", "product", "min", "max"]
 
 
 class Device(Handle):
@@ -62,7 +60,11 @@ class Device(Handle):
         return Op(self._core, name, _json.encode(attributes), True, False)
 
     def compile(
-        self, body: str, params: Mapping[str, str], *, reduce: _Reduction | None = None
+        self,
+        body: str,
+        params: Mapping[str, str],
+        *,
+        reduce: Literal["sum", "product", "min", "max"] | None = None,
     ) -> Kernel:
         """Compile a portable kernel: C that runs once for each element.
 
@@ -77,7 +79,11 @@ class Device(Handle):
         return Kernel(core, self._core, parsed, reduce is not None)
 
     async def compile_async(
-        self, body: str, params: Mapping[str, str], *, reduce: _Reduction | None = None
+        self,
+        body: str,
+        params: Mapping[str, str],
+        *,
+        reduce: Literal["sum", "product", "min", "max"] | None = None,
     ) -> Kernel:
         """`compile`, without holding up the event loop."""
         parsed = parse_params(params)

@@ -21,7 +21,7 @@ from hotbay._types import DType, type_name
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
 
-_Path: TypeAlias = "str | os.PathLike[str]"
+_Path: TypeAlias = str | os.PathLike[str]
 
 
 class _Criteria(TypedDict, total=False):

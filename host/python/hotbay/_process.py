@@ -10,13 +10,13 @@ import os
 import select
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
 from threading import RLock, Thread, current_thread
 
 from hotbay import _core
 
 _lock = RLock()
 _thread: Thread | None = None
+_has_hooks = False
 
 
 def _emit_logs() -> None:
@@ -58,10 +58,13 @@ def _after_fork() -> None:
     _core.after_fork()
 
 
-@cache
 def _add_hooks() -> None:
-    os.register_at_fork(after_in_child=_after_fork)
-    atexit.register(close, _core.close_hosts)
+    global _has_hooks
+    with _lock:
+        if not _has_hooks:
+            os.register_at_fork(after_in_child=_after_fork)
+            atexit.register(close, _core.close_hosts)
+        _has_hooks = True
 
 
 def start(make: Callable[[], _core.Host]) -> _core.Host:
