@@ -150,6 +150,25 @@ def write_small_model(folder):
     return folder
 
 
+def refuses_wrong_input(program, small):
+    def run(given, **changes):
+        (small / "config.json").write_text(json.dumps(json.loads(config) | changes))
+        command = [program, f"--model={small}", "--device=cpu:0", "--tokens=1", "--raw", "--json"]
+        return subprocess.run(command, input=given, text=True, capture_output=True, check=False)
+
+    config = (small / "config.json").read_text()
+    for changes, words in (
+        ({"num_hidden_layers": 1}, "more layers"),
+        ({"hidden_act": "gelu"}, "`hidden_act`"),
+        ({"model_type": "bert", "hidden_size": None}, "`model_type`"),
+        ({"rope_theta": 0}, "`rope_theta`"),
+    ):
+        ran = run("Hello\n", **changes)
+        assert ran.returncode == 1 and words in ran.stderr, (changes, ran.stderr)
+    ran = run("Hello\n\nWorld\n")
+    assert ran.stdout.count('"token"') == 2 and "that line is skipped" in ran.stderr, ran
+
+
 def main():
     program, builds = sys.argv[1], Path(sys.argv[2])
     with tempfile.TemporaryDirectory() as scratch:
@@ -182,6 +201,7 @@ def main():
             ]
             with Example(program, plugins, *flags) as example:
                 check(Llama(small), f"{way}, {weights}", example.ask(QUESTION), margin)
+        refuses_wrong_input(program, small)
 
 
 if __name__ == "__main__":

@@ -91,7 +91,7 @@ def with_pytorch(host: Any, torch: Any) -> None:
     with torch.cuda.stream(torch.cuda.Stream()):
         large = torch.ones(4096, 4096, device="cuda", dtype=torch.bfloat16)
         a = (large @ large)[:64, :32]
-        product = torch.from_dlpack(stream.matmul(a, a.T, dtype="f32"))
+        product = torch.from_dlpack(stream.matmul(a, a.T, dtype="float32"))
         expect(product.unique().tolist(), [32.0 * 4096**2], "a product of PyTorch's strided bf16")
 
 

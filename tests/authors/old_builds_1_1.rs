@@ -35,7 +35,7 @@ fn old_op_plugin(site: &Site) -> Vec<u8> {
 fn its_program_runs() {
     let site = Site::new();
     fs::write(site.path("bias"), [1.0_f32, 2.0].map(f32::to_ne_bytes).concat()).unwrap();
-    program::run(site.builder(), &site.path("bias")).unwrap();
+    program::run(site.builder().builtin(true), &site.path("bias")).unwrap();
 }
 
 /// The host compares a Rust plugin's tables so.

@@ -66,12 +66,16 @@ fn run(args: Args) -> Result<()> {
     let (_host, stream) = args.common.start()?;
     let tokenizer = folder.read(files::TOKENIZER, |file| Tokenizer::from_bytes(file))?;
     let model = Model::load(&folder, stream, args.weights, !args.built_in)?;
+    model.check_vocabulary(tokenizer.get_vocab_size(true))?;
     eprintln!("ready");
     if let Some(prompt) = &args.prompt {
-        return answer(&args, &tokenizer, &model, prompt);
+        return answer(&args, &tokenizer, &model, &encode(&args, &tokenizer, &model, prompt)?);
     }
     for line in io::stdin().lock().split(b'\n') {
-        answer(&args, &tokenizer, &model, String::from_utf8_lossy(&line?).trim())?;
+        match encode(&args, &tokenizer, &model, String::from_utf8_lossy(&line?).trim()) {
+            Ok(prompt) => answer(&args, &tokenizer, &model, &prompt)?,
+            Err(error) => eprintln!("that line is skipped: {error}"),
+        }
     }
     Ok(())
 }
@@ -87,14 +91,18 @@ fn redo<T>(mut step: impl FnMut() -> hotbay::Result<T>) -> hotbay::Result<T> {
     step()
 }
 
-fn answer(args: &Args, tokenizer: &Tokenizer, model: &Model, prompt: &str) -> Result<()> {
+/// It fails if the model cannot read the prompt.
+fn encode(args: &Args, tokenizer: &Tokenizer, model: &Model, prompt: &str) -> Result<Vec<u32>> {
     let text = match args.raw || tokenizer.token_to_id("<|im_start|>").is_none() {
         true => prompt.to_owned(),
         false => format!("<|im_start|>user\n{prompt}<|im_end|>\n<|im_start|>assistant\n"),
     };
-    let (prompt, mut out) = (tokenizer.encode_fast(text, true)?, io::stdout().lock());
-    let prompt = prompt.get_ids();
-    let room = model.room_after(prompt)?.min(args.tokens);
+    let tokens = tokenizer.encode_fast(text, true)?.get_ids().to_vec();
+    model.room_after(&tokens).map(|_| tokens)
+}
+
+fn answer(args: &Args, tokenizer: &Tokenizer, model: &Model, prompt: &[u32]) -> Result<()> {
+    let (room, mut out) = (model.room_after(prompt)?.min(args.tokens), io::stdout().lock());
     let mut cache = redo(|| model.cache(prompt.len() + room))?;
     if args.json {
         writeln!(out, "{}", serde_json::json!({ "prompt": prompt }))?;

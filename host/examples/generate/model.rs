@@ -63,6 +63,18 @@ impl Model {
         Ok(Self { config, weights, kernels, stream, named })
     }
 
+    /// The weights may have a few more rows than the tokenizer has tokens, as padding.
+    pub fn check_vocabulary(&self, tokens: usize) -> crate::Result<()> {
+        let rows = self.config.vocab_size;
+        if (rows - rows / 10..=rows).contains(&tokens) {
+            return Ok(());
+        }
+        Err(format!(
+            "the tokenizer has {tokens} tokens, and the weights have {rows}; use one model's files"
+        )
+        .into())
+    }
+
     /// How many tokens may follow a prompt. It fails if the model cannot read the prompt.
     pub fn room_after(&self, prompt: &[u32]) -> crate::Result<usize> {
         let (most, len) = (self.config.max_position_embeddings, prompt.len());

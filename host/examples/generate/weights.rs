@@ -11,37 +11,58 @@ pub const SCALED_TOGETHER: usize = 32;
 
 #[derive(serde::Deserialize)]
 pub struct Config {
-    model_type: String,
     pub hidden_size: usize,
     intermediate_size: usize,
     pub max_position_embeddings: usize,
     pub num_attention_heads: usize,
     num_hidden_layers: usize,
+    /// Without it, each head has keys of its own.
+    #[serde(default)]
     pub num_key_value_heads: usize,
     pub vocab_size: usize,
     pub rms_norm_eps: f32,
+    #[serde(default = "first_llamas_theta")]
     pub rope_theta: f32,
     /// One, or a list.
     pub eos_token_id: Value,
     #[serde(default)]
     tie_word_embeddings: bool,
-    #[serde(flatten)]
-    others: serde_json::Map<String, Value>,
+}
+
+fn first_llamas_theta() -> f32 {
+    10_000.0
 }
 
 impl Config {
     pub fn parse(file: &[u8]) -> Result<Self> {
-        let config: Self = serde_json::from_slice(file)?;
-        let is_set =
-            |key: &&str| config.others.get(*key).is_some_and(|it| !it.is_null() && *it != false);
-        let extra = ["rope_scaling", "rope_interleaved", "attention_bias", "mlp_bias"]
-            .into_iter()
-            .find(is_set);
-        if let Some(what) = extra.or((config.model_type != "llama").then_some("model_type")) {
+        let keys: Value = serde_json::from_slice(file)?;
+        let is_plain = |key: &str| match key {
+            "model_type" => keys[key] == "llama",
+            "hidden_act" => keys[key].is_null() || keys[key] == "silu",
+            _ => keys[key].is_null() || keys[key] == false,
+        };
+        let deciding = [
+            "model_type",
+            "hidden_act",
+            "rope_scaling",
+            "rope_interleaved",
+            "attention_bias",
+            "mlp_bias",
+        ];
+        if let Some(key) = deciding.into_iter().find(|key| !is_plain(key)) {
             return Err(format!(
-                "this example runs plain Llama models, and not one with this `{what}`"
+                "this example runs plain Llama models, and not one with this `{key}`"
             )
             .into());
+        }
+        let mut config: Self = serde_json::from_value(keys)?;
+        if config.num_key_value_heads == 0 {
+            config.num_key_value_heads = config.num_attention_heads;
+        }
+        if config.rope_theta < 1.0 || config.rms_norm_eps < 0.0 {
+            return Err(
+                "its `rope_theta` must be at least 1, and its `rms_norm_eps` at least 0".into()
+            );
         }
         let (heads, shared) = (config.num_attention_heads, config.num_key_value_heads);
         if heads == 0
@@ -212,6 +233,10 @@ impl Weights {
                 down: matrix(&name("mlp.down_proj"), hidden, wide)?,
             })
         };
+        let count = config.num_hidden_layers;
+        if tensors.tensor(&format!("model.layers.{count}.input_layernorm.weight")).is_ok() {
+            return Err(format!("it has more layers than the config's {count}").into());
+        }
         let head = if config.tie_word_embeddings { "model.embed_tokens" } else { "lm_head" };
         Ok(Self {
             words: tensor("model.embed_tokens", &[config.vocab_size, hidden])?,

@@ -23,7 +23,7 @@ from hotbay._errors import (
     UnavailableError,
     UnsupportedError,
 )
-from hotbay._events import Events
+from hotbay._events import Subscription
 from hotbay._host import Host, Verdict
 from hotbay._kernel import Kernel
 from hotbay._op import Op
@@ -36,7 +36,6 @@ __all__ = [
     "Device",
     "DeviceLostError",
     "Error",
-    "Events",
     "FaultError",
     "Host",
     "InvalidError",
@@ -45,6 +44,7 @@ __all__ = [
     "OutOfMemoryError",
     "Stream",
     "StreamEvent",
+    "Subscription",
     "TimedOutError",
     "UnavailableError",
     "UnsupportedError",

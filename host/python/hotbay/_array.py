@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from importlib import import_module
 from math import prod
 from operator import index as as_index
@@ -11,13 +12,18 @@ from typing import TYPE_CHECKING, Any, SupportsIndex, TypeAlias
 from hotbay import _core
 from hotbay._errors import invalid
 from hotbay._handle import Handle
-from hotbay._types import Shape, checked_shape, lengths
+from hotbay._types import LONG_NAMES, Shape, checked_shape, lengths
 
 if TYPE_CHECKING:
     from hotbay._device import Device
 
 _Index: TypeAlias = SupportsIndex | slice | EllipsisType
 _CPU, _CUDA = (1, 0), 2
+
+
+def _flat(arguments: tuple[Shape, ...]) -> tuple[int, ...]:
+    """As in NumPy, the numbers may come one by one or in one sequence."""
+    return tuple(number for argument in arguments for number in lengths(argument))
 
 
 class Array(Handle, _core.Array, _core.Exporter):
@@ -31,8 +37,8 @@ class Array(Handle, _core.Array, _core.Exporter):
 
     @property
     def dtype(self) -> str:
-        """The type of its elements, such as `f32`."""
-        return self._layout()[0]
+        """The type of its elements, such as `float32`."""
+        return LONG_NAMES[self._layout()[0]]
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -70,23 +76,24 @@ class Array(Handle, _core.Array, _core.Exporter):
         self._freeze()
         return self
 
-    def reshape(self, shape: Shape) -> Array:
+    def reshape(self, *shape: Shape) -> Array:
         """A view with another shape, in which one length may be -1."""
-        sizes = lengths(shape)
+        sizes = wanted = _flat(shape)
         others = prod(size for size in sizes if size != -1)
         if sizes.count(-1) == 1 and others:
             sizes = tuple(self.size // others if size == -1 else size for size in sizes)
         if prod(checked_shape(sizes)) != self.size:
-            message = f"{self.size} elements do not fill the shape {lengths(shape)}"
+            message = f"{self.size} elements do not fill the shape {wanted}"
             raise invalid(message, "correct the shape")
         if not self._is_dense():
             raise invalid("the view's elements do not lie side by side", "reshape its whole array")
         return Array(self._view(0, sizes, None))
 
-    def transpose(self, *axes: int) -> Array:
+    def transpose(self, *axes: Shape) -> Array:
         """A view with its axes in this order, or else reversed."""
         _, shape, steps = self._layout()
-        order = axes or tuple(reversed(range(len(shape))))
+        order = [at + len(shape) if at < 0 else at for at in _flat(axes)]
+        order = order or list(reversed(range(len(shape))))
         if sorted(order) != list(range(len(shape))):
             raise invalid(f"{order} is no order of {len(shape)} axes", "name each axis once")
         return Array(self._view(0, [shape[at] for at in order], [steps[at] for at in order]))
@@ -108,7 +115,7 @@ class Array(Handle, _core.Array, _core.Exporter):
                     raise invalid("a view cannot go backwards", "use a positive step")
                 offset += places.start * step
                 kept.append((len(places), step * min(places.step, length)))
-            elif part is ... or not -length <= as_index(part) < length:
+            elif part is ... or isinstance(part, bool) or not -length <= as_index(part) < length:
                 raise IndexError(f"{part} is no index of an axis of {length}")
             else:
                 offset += as_index(part) % length * step
@@ -119,6 +126,26 @@ class Array(Handle, _core.Array, _core.Exporter):
             raise TypeError("an array with no axes has no length")
         return self.shape[0]
 
+    def __iter__(self) -> Iterator[Array]:
+        return (self[at] for at in range(len(self)))
+
+    def item(self) -> int | float:
+        """Wait for the array's only element, and return it."""
+        return self._item()
+
+    # Without these, Python would read the array's bytes as text, or go by its length.
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __bool__(self) -> bool:
+        return bool(self.item())
+
+    def __contains__(self, value: object) -> bool:
+        raise TypeError("a hotbay.Array cannot be searched; use numpy.asarray")
+
     def __repr__(self) -> str:
         device = self._device()
         place = f"on {device.id()}" if device else "in the process's memory"
@@ -127,8 +154,8 @@ class Array(Handle, _core.Array, _core.Exporter):
 
     def __array__(self, dtype: object = None, copy: bool | None = None) -> Any:
         """Let `numpy.asarray` download an array that it cannot use in place."""
-        if self.dtype == "bf16":
-            raise TypeError("NumPy has no bf16; use torch.from_dlpack")
+        if self.dtype == "bfloat16":
+            raise TypeError("NumPy has no bfloat16; use torch.from_dlpack")
         if copy is False:
             raise ValueError("the array cannot be used in place, and `copy` is False")
         return import_module("numpy").asarray(memoryview(Array(self._download())), dtype)
@@ -169,7 +196,7 @@ class Array(Handle, _core.Array, _core.Exporter):
     def _copy_on_device(self) -> _core.Array:
         device = self._device()
         assert device is not None
-        stream = _core.Stream(device, False)
-        copied = stream.allocate(self.dtype, self.shape, False)
+        stream = _core.Stream.for_call(device, False)
+        copied = stream.allocate(self._layout()[0], self.shape, False)
         stream.copy(self if self._is_dense() else self._download(), copied)
         return copied

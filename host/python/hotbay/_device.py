@@ -16,6 +16,8 @@ class Device(Handle):
     """One device of a host. It stays valid across swaps, as does all that is made from it."""
 
     def __init__(self, core: _core.Device) -> None:
+        if not isinstance(core, _core.Device):
+            raise TypeError("a Device comes from `Host.device`")
         self._core = core
 
     @property

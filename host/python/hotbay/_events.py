@@ -14,7 +14,7 @@ from hotbay._errors import invalid
 from hotbay._handle import Handle
 
 
-class Events(Handle):
+class Subscription(Handle):
     """A host's events, from `Host.events`, for one `for` or `async for` at a time.
 
     Each is a dictionary with the keys of a line of `hotbay run --json`. They end when the host is
@@ -40,7 +40,7 @@ class Events(Handle):
             text = task.wait(timeout)
         return None if text is None else dict(json.loads(text))
 
-    def __iter__(self) -> Events:
+    def __iter__(self) -> Subscription:
         return self
 
     def __next__(self) -> dict[str, Any]:
@@ -48,7 +48,7 @@ class Events(Handle):
             raise StopIteration
         return event
 
-    def __aiter__(self) -> Events:
+    def __aiter__(self) -> Subscription:
         return self
 
     async def __anext__(self) -> dict[str, Any]:
@@ -59,4 +59,4 @@ class Events(Handle):
         return dict(json.loads(text))
 
     def __repr__(self) -> str:
-        return "<hotbay.Events>"
+        return "<hotbay.Subscription>"

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import gc
 import json
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from inspect import iscoroutinefunction
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias, TypedDict
 
 from hotbay import _core, _json, _process
 from hotbay._awaiting import result_of
 from hotbay._device import Device
-from hotbay._errors import UnsupportedError
-from hotbay._events import Events
+from hotbay._errors import UnsupportedError, invalid
+from hotbay._events import Subscription
 from hotbay._handle import Handle
 from hotbay._installed import COMMAND, plugin_folders
 from hotbay._op import Op
@@ -38,7 +38,14 @@ class _Criteria(TypedDict, total=False):
 def _encode(criteria: _Criteria) -> str:
     for name in criteria.keys() - _Criteria.__annotations__.keys():
         raise TypeError(f"{name!r} is none of {', '.join(_Criteria.__annotations__)}")
-    return _json.encode({**criteria, "dtypes": list(map(type_name, criteria.get("dtypes", ())))})
+    if (kind := criteria.get("kind", "cpu")) not in ("cpu", "gpu", "npu", "other"):
+        raise invalid(f"{kind!r} is no kind of device", "use cpu, gpu, npu or other")
+    if any("/" in name for name in criteria.get("ops", ())):
+        raise invalid("`ops` takes only built-in ops", "`Host.op` finds a device for a named op")
+    memory = {name: int(size) for name, size in criteria.items() if isinstance(size, float)}
+    return _json.encode(
+        {**criteria, **memory, "dtypes": list(map(type_name, criteria.get("dtypes", ())))}
+    )
 
 
 class Verdict(NamedTuple):
@@ -54,17 +61,17 @@ class Verdict(NamedTuple):
 def _guarded(check: Callable[[Device], object]) -> Callable[[_core.Device], str | None]:
     """The program's check, as a function that returns why it refuses a build."""
 
+    if not callable(check) or iscoroutinefunction(check):
+        raise TypeError(f"`check` must be a plain function, and {check!r} is none")
+
     def run(device: _core.Device) -> str | None:
         try:
             answer = check(Device(device))
             # NumPy's False is no `bool`.
-            refusal = None if answer is None or answer else f"it returned {answer!r}"
-            del answer
+            passes = answer is None or bool(answer) and not isinstance(answer, Awaitable)
+            return None if passes else f"it returned {answer!r}"
         except BaseException as error:  # noqa: BLE001 - whatever it raises refuses the build.
-            refusal = f"{type(error).__name__}: {error}"
-        # The host refuses a build whose check has kept a handle, which a cycle could.
-        gc.collect()
-        return refusal
+            return f"{type(error).__name__}: {error}"
 
     return run
 
@@ -114,7 +121,7 @@ class Host(Handle):
             "watch": watch,
             "builtin": builtin,
             "remember_crashes": remember_crashes,
-            "check": check and _guarded(check),
+            "check": None if check is None else _guarded(check),
         }
         self._core = _process.start(lambda: _core.Host(options))
 
@@ -217,9 +224,9 @@ class Host(Handle):
         """`roll_back`, without holding up the event loop."""
         return dict(json.loads(await result_of(self._core.roll_back(id))))
 
-    def events(self) -> Events:
+    def events(self) -> Subscription:
         """The events from now on."""
-        return Events(self._core.events())
+        return Subscription(self._core.events())
 
     def status(self) -> dict[str, Any]:
         """Every file, plugin and device, with their figures, for `/status`. It calls no plugin."""

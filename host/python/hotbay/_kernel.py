@@ -8,7 +8,7 @@ from hotbay import _core
 from hotbay._errors import invalid
 from hotbay._handle import Handle
 from hotbay._operands import result, shape_of, take
-from hotbay._types import type_name
+from hotbay._types import LONG_NAMES, plain_number, type_name
 
 _ROLES = ("scalar", "input", "output", "in-out", "table")
 
@@ -26,7 +26,7 @@ def parse_params(params: Mapping[str, str]) -> list[Param]:
         if role not in _ROLES or not dtype:
             help = f"write it like 'input f32', with one of the roles {', '.join(_ROLES)}"
             raise invalid(f"the parameter `{name}` is {text!r}", help)
-        parsed.append(Param(name, role, type_name(dtype.strip())))
+        parsed.append(Param(name, role, dtype if dtype in LONG_NAMES else type_name(dtype)))
     return parsed
 
 
@@ -43,7 +43,12 @@ class Kernel(Handle):
         self._core, self._device, self._params, self._reduces = core, device, params, reduces
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
-        return self._call_on(_core.Stream(self._device, False), arguments, keywords)
+        given = self._arrange(arguments, keywords)
+        tensors = [given.get(it.name) for it in self._params if it.role != "scalar"]
+        only_queues = all(
+            it is None or isinstance(it, _core.Array) and it._device() for it in tensors
+        )
+        return self._run(_core.Stream.for_call(self._device, only_queues), given)
 
     def _arrange(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> dict[str, Any]:
         needed = [param.name for param in self._params if param.role != "output"]
@@ -55,23 +60,29 @@ class Kernel(Handle):
             problems.append("got too many arguments (outputs go by their names)")
         if problems:
             raise TypeError(f"{self!r} {problems[0]}")
-        return given | keywords
+        given |= keywords
+        return given | {
+            it.name: plain_number(given[it.name]) for it in self._params if it.role == "scalar"
+        }
 
     def _call_on(
         self, stream: _core.Stream, arguments: tuple[Any, ...], keywords: dict[str, Any]
     ) -> Any:
-        given = self._arrange(arguments, keywords)
+        return self._run(stream, self._arrange(arguments, keywords))
+
+    def _run(self, stream: _core.Stream, given: dict[str, Any]) -> Any:
         outputs = [param for param in self._params if param.role == "output"]
         taken: dict[str, _core.Array] = {}
         shape = None
         for name, role, _ in self._params:
             if role in ("input", "in-out", "table"):
-                taken[name] = take(stream, name, given[name], None if role == "table" else shape)
+                wanted = None if role == "table" else shape
+                taken[name] = take(stream, name, given[name], wanted, writes=role == "in-out")
                 shape = shape if role == "table" else shape_of(taken[name])
         written = shape[:-1] if shape is not None and self._reduces else shape
         for name, _, _ in outputs:
             if given.get(name) is not None:
-                taken[name] = take(stream, name, given[name], written)
+                taken[name] = take(stream, name, given[name], written, writes=True)
                 written = shape_of(taken[name])
         if written is None or shape is None and self._reduces:
             raise invalid(f"no operand gives {self!r} a shape", "pass an input, or a map's output")

@@ -17,10 +17,15 @@ def type_of(operand: _core.Array) -> str:
 
 
 def take(
-    stream: _core.Stream, name: str, tensor: Tensor, shape: tuple[int, ...] | None = None
+    stream: _core.Stream,
+    name: str,
+    tensor: Tensor,
+    shape: tuple[int, ...] | None = None,
+    *,
+    writes: bool = False,
 ) -> _core.Array:
     """The tensor's elements, for this call alone."""
-    operand = stream.take(name, tensor)
+    operand = stream.take(name, tensor, writes)
     if shape is not None and shape_of(operand) != shape:
         message = f"`{name}` has the shape {shape_of(operand)}, not {shape}"
         raise invalid(message, "reshape it; hotbay does not broadcast")

@@ -14,7 +14,7 @@ from hotbay._handle import Handle
 from hotbay._kernel import Kernel
 from hotbay._op import Op
 from hotbay._operands import result, shape_of, take, type_of
-from hotbay._types import DType, Shape, Tensor, checked_shape, type_name
+from hotbay._types import DType, Shape, Tensor, checked_shape, plain_number, type_name
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -59,25 +59,25 @@ class Stream(Handle):
     """
 
     def __init__(self, device: Device) -> None:
-        self._core, self._device = _core.Stream(device._core, True), device
+        self._core, self._device = _core.Stream(device._core), device
 
     @property
     def device(self) -> Device:
         """Its device."""
         return self._device
 
-    def empty(self, shape: Shape, dtype: DType = "f32") -> Array:
+    def empty(self, shape: Shape, dtype: DType = "float32") -> Array:
         """Allocate an array on the device, with arbitrary values."""
         return Array(self._core.allocate(type_name(dtype), checked_shape(shape), False))
 
-    def zeros(self, shape: Shape, dtype: DType = "f32") -> Array:
+    def zeros(self, shape: Shape, dtype: DType = "float32") -> Array:
         """Allocate zeros on the device."""
         return Array(self._core.allocate(type_name(dtype), checked_shape(shape), True))
 
     def upload(self, source: Tensor) -> Array:
-        """Copy any tensor to a new array on the device."""
+        """Copy a tensor to a new array on the device."""
         taken = take(self._core, "source", source)
-        array = self.empty(shape_of(taken), type_of(taken))
+        array = Array(self._core.allocate(type_of(taken), shape_of(taken), False))
         self._core.copy(taken, array)
         return array
 
@@ -87,12 +87,15 @@ class Stream(Handle):
 
     def copy(self, source: Tensor, out: Tensor) -> Tensor:
         """Copy between two tensors of one type and shape. One may be on another device."""
-        self._core.copy(take(self._core, "source", source), take(self._core, "out", out))
+        self._core.copy(
+            take(self._core, "source", source), take(self._core, "out", out, writes=True)
+        )
         return out
 
     def fill(self, out: Tensor, value: float) -> Tensor:
         """Set every element."""
-        self._core.fill(take(self._core, "out", out), value)
+        value = plain_number(value)
+        self._core.fill(take(self._core, "out", out, writes=True), value)
         return out
 
     def add(self, a: Tensor, b: Tensor, out: Tensor = None) -> Tensor:
@@ -112,12 +115,13 @@ class Stream(Handle):
 
     def axpy(self, alpha: float, x: Tensor, y: Tensor) -> Tensor:
         """`y = alpha * x + y`. It returns `y`."""
+        alpha = plain_number(alpha)
         source = take(self._core, "x", x)
-        self._core.axpy(alpha, source, take(self._core, "y", y, shape_of(source)))
+        self._core.axpy(alpha, source, take(self._core, "y", y, shape_of(source), writes=True))
         return y
 
     def sum(self, x: Tensor, out: Tensor = None, *, dtype: DType = None) -> Tensor:
-        """The sums along the last axis. They may be stored as f32 for half types, or in 64 bits."""
+        """The sums along the last axis. They may be stored as float32 for half types, or in 64 bits."""
         return self._reduce(False, x, out, dtype)
 
     def max(self, x: Tensor, out: Tensor = None) -> Tensor:
@@ -144,6 +148,7 @@ class Stream(Handle):
 
         A transposed view costs no copy. `dtype` is as for `sum`.
         """
+        alpha, beta = plain_number(alpha, True), plain_number(beta, True)
         factors = [take(self._core, "a", a), take(self._core, "b", b)]
         left, right = map(shape_of, factors)
         batches = {shape[0] for shape in (left, right) if len(shape) == 3}
@@ -163,7 +168,7 @@ class Stream(Handle):
         name = type_of(inputs[0]) if dtype is None else type_name(dtype)
         if out is None:
             out = result(self._core, inputs, name, shape)
-        target = take(self._core, "out", out, shape)
+        target = take(self._core, "out", out, shape, writes=True)
         if dtype is not None and type_of(target) != name:
             raise invalid(f"`out` holds {type_of(target)}, not {name}", "leave `dtype` out")
         return out, target

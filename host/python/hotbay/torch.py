@@ -3,8 +3,9 @@
 import json
 import operator
 import re
+import zlib
 from collections.abc import Callable
-from itertools import count
+from itertools import count, zip_longest
 from typing import Any
 
 import torch
@@ -60,6 +61,11 @@ def custom_op(op: Op, name: str | None = None) -> Callable[..., Any]:
         f" {it['name']}"
         for at, it in enumerate(inputs)
     ]
+    # Only parameters at the end can have defaults.
+    for at in reversed(range(0 if scalars else len(inputs))):
+        if not inputs[at].get("optional"):
+            break
+        params[at] += "=None"
     params += [f"{'SymInt' if it['type'] == 'i64' else 'float'} {it['name']}" for it in scalars]
     returns = "Tensor" if len(outputs) == 1 else f"({', '.join(['Tensor'] * len(outputs))})"
     names = [it["name"] for it in inputs + scalars]
@@ -67,7 +73,7 @@ def custom_op(op: Op, name: str | None = None) -> Callable[..., Any]:
     shapes = {it["name"]: shape for it, shape in zip(operands, formulas, strict=True)}
 
     def allocate(*arguments: Any) -> dict[str, torch.Tensor]:
-        given = dict(zip(names, arguments, strict=True))
+        given = dict(zip_longest(names, arguments))
         present = [it for it in inputs if given[it["name"]] is not None]
         values = dict(enumerate(attributes))
         types = {variable: choices[0] for variable, choices in definition.get("types", {}).items()}
@@ -93,11 +99,13 @@ def custom_op(op: Op, name: str | None = None) -> Callable[..., Any]:
         results = allocate(*arguments)
         # PyTorch exports no tensor that needs a gradient, and autograd has seen this call already.
         plain = [it.detach() if isinstance(it, torch.Tensor) else it for it in arguments]
-        op(**dict(zip(names, plain, strict=True)), **results)
+        op(**dict(zip_longest(names, plain)), **results)
         return pack(results)
 
+    # The compiler's cache on disk knows an op by its name, and attributes may change its shapes.
+    terms = zlib.crc32(json.dumps(attributes).encode())
     custom = torch.library.custom_op(
-        name or f"hotbay::{re.sub(r'[^a-z0-9]', '_', op.name)}_{next(_numbers)}",
+        name or f"hotbay::{re.sub(r'[^a-z0-9]', '_', op.name)}_{terms:08x}_{next(_numbers)}",
         run,
         mutates_args=[it["name"] for it in inputs if it["role"] == "in-out"],
         schema=f"({', '.join(params)}) -> {returns}",

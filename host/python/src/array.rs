@@ -2,6 +2,9 @@
 
 use std::ffi::c_int;
 
+use hotbay::plugin_api::bytemuck;
+use hotbay::{DataType, bf16, f16};
+use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::PyBufferError;
 use pyo3::ffi;
 use pyo3::prelude::*;
@@ -10,7 +13,7 @@ use pyo3::types::{PyCapsule, PyType};
 
 use crate::buffer_protocol::{self, RawBuffer};
 use crate::device::{Device, Space};
-use crate::error::{Raise, named};
+use crate::error::{Raise, exception, invalid, named, no_such_type};
 use crate::storage::Storage;
 use crate::view::{Layout, View};
 use crate::{dlpack, lend};
@@ -94,6 +97,38 @@ impl Array {
 
     pub fn _download(&self, py: Python) -> PyResult<Self> {
         lend::download(py, self.own()?, None).map(Self)
+    }
+
+    /// The one element of an array that has no other.
+    fn _item(&self, py: Python) -> PyResult<Py<PyAny>> {
+        let copy = lend::download(py, self.own()?, None)?;
+        // SAFETY: nothing else has the copy.
+        let bytes = unsafe { &*copy.host_bytes() };
+        macro_rules! read {
+            ($type:ty) => {
+                bytemuck::try_pod_read_unaligned::<$type>(bytes).map_err(|_| {
+                    exception(invalid(
+                        format!("the array has {} elements, not one", copy.layout.count),
+                        "index it, or use NumPy",
+                    ))
+                })?
+            };
+        }
+        match copy.layout.data_type {
+            DataType::F16 => read!(f16).to_f64().into_py_any(py),
+            DataType::Bf16 => read!(bf16).to_f64().into_py_any(py),
+            DataType::F32 => read!(f32).into_py_any(py),
+            DataType::F64 => read!(f64).into_py_any(py),
+            DataType::I8 => read!(i8).into_py_any(py),
+            DataType::I16 => read!(i16).into_py_any(py),
+            DataType::I32 => read!(i32).into_py_any(py),
+            DataType::I64 => read!(i64).into_py_any(py),
+            DataType::U8 => read!(u8).into_py_any(py),
+            DataType::U16 => read!(u16).into_py_any(py),
+            DataType::U32 => read!(u32).into_py_any(py),
+            DataType::U64 => read!(u64).into_py_any(py),
+            other => Err(no_such_type(format_args!("{other}"))),
+        }
     }
 
     /// Returns nothing if the elements cannot be lent in place.

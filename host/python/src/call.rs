@@ -125,8 +125,8 @@ impl<'a> Call<'a> {
         };
         let mut outcome = begun.and_then(Raise::or_raise);
         if !placed.stand_ins.is_empty() || self.uses.iter().any(is_lent) {
-            outcome = outcome.and_then(|()| self.finish(py, &placed));
-            drop((placed, ticket));
+            outcome = outcome.and_then(|()| self.finish(py, &placed, ticket));
+            drop(placed);
             release::collect(py);
         }
         outcome
@@ -146,6 +146,11 @@ impl<'a> Call<'a> {
                     format!("`{name}` is written, but is read-only, frozen or only lent as a copy"),
                     "pass a writable array",
                 ));
+            }
+            if operand.writes() && !view.layout.is_dense && view.layout.may_overlap() {
+                let message =
+                    format!("`{name}` may reach one element twice, so it cannot be written");
+                return Err(invalid(message, "pass an array that is not broadcast or expanded"));
             }
             let fits = (self.needs.fits)(index, &view.layout) && view.is_regular();
             match view.fixed_in() {
@@ -229,7 +234,7 @@ impl<'a> Call<'a> {
 
     /// Waits for the work, and carries what it wrote from each copy to the operand.
     #[inline(never)]
-    fn finish(&self, py: Python, placed: &Placed) -> PyResult<()> {
+    fn finish(&self, py: Python, placed: &Placed, ticket: Ticket) -> PyResult<()> {
         let carry_back = || {
             self.stream.synchronize()?;
             // The program sees a result with no further read, so this is its only chance to hear that an input
@@ -252,6 +257,14 @@ impl<'a> Call<'a> {
             }
             Ok(())
         };
-        wait::until(py, || binding::is_idle_within(self.stream, SLICE).then(carry_back))?.or_raise()
+        let finished =
+            wait::until(py, || binding::is_idle_within(self.stream, SLICE).then(carry_back));
+        // After Ctrl-C the work goes on, and later calls on its operands must still come after it.
+        if finished.is_err()
+            && let Ok(end) = py.detach(|| self.stream.record())
+        {
+            ticket.keep_until(move || drop(end.wait()));
+        }
+        finished?.or_raise()
     }
 }

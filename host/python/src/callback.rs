@@ -8,6 +8,7 @@ use std::ptr::null_mut;
 
 use pyo3::ffi::PyObject;
 use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyDict, PyTuple};
 
 unsafe extern "C-unwind" {
@@ -46,4 +47,20 @@ pub fn call<'py>(
     std::mem::forget(guard);
     // SAFETY: the result is a new reference, or null with an exception set.
     unsafe { Bound::from_owned_ptr_or_err(py, result) }
+}
+
+/// A Python function, which is imported at its first call.
+pub struct Function {
+    place: (&'static str, &'static str),
+    found: PyOnceLock<Py<PyAny>>,
+}
+
+impl Function {
+    pub const fn new(module: &'static str, name: &'static str) -> Self {
+        Self { place: (module, name), found: PyOnceLock::new() }
+    }
+
+    pub fn get<'py>(&'py self, py: Python<'py>) -> PyResult<&'py Bound<'py, PyAny>> {
+        self.found.import(py, self.place.0, self.place.1)
+    }
 }

@@ -120,6 +120,18 @@ impl Ticket {
         }
     }
 
+    /// Passes the claims to a thread of their own, which ends them when `wait` returns.
+    pub fn keep_until(self, wait: impl FnOnce() + Send + 'static) {
+        for claim in self.table.claims.lock().1.iter_mut().filter(|it| it.ticket == self.number) {
+            claim.thread = 0;
+        }
+        // With no thread to be had, they end now.
+        let _ = std::thread::Builder::new().name("hotbay-wait".to_owned()).spawn(move || {
+            wait();
+            drop(self);
+        });
+    }
+
     /// Waits up to a [`SLICE`] for the conflicting calls, and returns whether they have all ended.
     #[inline]
     pub fn has_turn(&self) -> bool {

@@ -34,7 +34,9 @@ pub struct Shared {
     pub accelerator: Accelerator,
     pub space: Space,
     context: OnceLock<Context>,
-    /// A stream is taken out for each call, so that threads do not wait for each other.
+    /// For the calls that name no stream, and only queue their work.
+    queue: Mutex<Option<Stream>>,
+    /// Each other such call takes one out, and leaves it idle. So it waits for no work but its operands'.
     spare_streams: Mutex<Vec<Stream>>,
     /// It comes last, so that the host ends after the handles above.
     pub host: Option<Arc<dyn Any + Send + Sync>>,
@@ -47,9 +49,16 @@ pub struct Device(pub Arc<Detached<Shared>>);
 
 impl Device {
     pub fn new(accelerator: Accelerator, host: Option<Arc<dyn Any + Send + Sync>>) -> Self {
-        let (space, context, spare_streams) =
-            (Space::of(&accelerator), OnceLock::new(), Mutex::default());
-        Self(Arc::new(Detached::new(Shared { accelerator, space, context, spare_streams, host })))
+        let (space, (context, queue, spare_streams)) =
+            (Space::of(&accelerator), Default::default());
+        Self(Arc::new(Detached::new(Shared {
+            accelerator,
+            space,
+            context,
+            queue,
+            spare_streams,
+            host,
+        })))
     }
 
     /// Until a program has one, the host does not count the device as in use.
@@ -66,6 +75,24 @@ impl Device {
         py.detach(|| context.create_stream()).or_raise()
     }
 
+    pub fn queue(&self, py: Python) -> PyResult<Stream> {
+        let known = self.0.queue.lock().clone();
+        let stream = known.map_or_else(|| self.create_stream(py), Ok)?;
+        *self.0.queue.lock() = Some(stream.clone());
+        Ok(stream)
+    }
+
+    #[inline]
+    pub fn take_spare(&self, py: Python) -> PyResult<Stream> {
+        let spare = self.0.spare_streams.lock().pop();
+        spare.map_or_else(|| self.create_stream(py), Ok)
+    }
+
+    #[inline]
+    pub fn return_spare(&self, stream: Stream) {
+        self.0.spare_streams.lock().push(stream);
+    }
+
     /// Runs `work` with the `chosen` stream, or else with a spare one.
     #[inline]
     pub fn with_stream<T>(
@@ -74,18 +101,18 @@ impl Device {
         chosen: Option<&Stream>,
         work: impl FnOnce(&Stream) -> PyResult<T>,
     ) -> PyResult<T> {
-        let spare = match chosen {
+        let stream = match chosen {
             Some(stream) => return work(stream),
-            None => self.0.spare_streams.lock().pop(),
+            None => self.take_spare(py)?,
         };
-        let stream = spare.map_or_else(|| self.create_stream(py), Ok)?;
         let outcome = work(&stream);
-        self.0.spare_streams.lock().push(stream);
+        self.return_spare(stream);
         outcome
     }
 
-    pub fn drop_spare_streams(&self, py: Python) {
-        let streams = std::mem::take(&mut *self.0.spare_streams.lock());
+    pub fn drop_streams(&self, py: Python) {
+        let streams =
+            (self.0.queue.lock().take(), std::mem::take(&mut *self.0.spare_streams.lock()));
         py.detach(|| drop(streams));
     }
 }

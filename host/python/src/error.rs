@@ -51,7 +51,7 @@ pub fn named<T: serde::de::DeserializeOwned>(what: &str, name: &str) -> PyResult
 
 pub fn from_json<T: serde::de::DeserializeOwned>(text: &str) -> PyResult<T> {
     hotbay::serde_json::from_str(text)
-        .map_err(|error| exception(invalid(error.to_string(), "pass only what JSON can hold")))
+        .map_err(|error| exception(invalid(error.to_string(), "correct the arguments")))
 }
 
 pub fn to_json(value: &impl serde::Serialize) -> String {

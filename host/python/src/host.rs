@@ -11,6 +11,7 @@ use parking_lot::Mutex;
 use pyo3::prelude::*;
 use serde::Deserialize;
 
+use crate::callback::Function;
 use crate::device::{Device, Shared, Space};
 use crate::error::{Raise, exception, from_json, named, to_json};
 use crate::per_process::PerProcess;
@@ -27,6 +28,17 @@ pub struct Open {
 }
 
 pub static OPEN: PerProcess<Open> = PerProcess::new();
+
+impl Open {
+    fn check_process(&self) -> PyResult<()> {
+        if std::ptr::eq(self, OPEN.get()) {
+            return Ok(());
+        }
+        let (message, help) =
+            ("this handle was made before a fork", "start a new host in the child");
+        Err(exception(Error::new(Code::UNAVAILABLE, message, help)))
+    }
+}
 
 struct Running {
     host: hotbay::Host,
@@ -60,15 +72,11 @@ impl Drop for Slot {
 
 impl Slot {
     fn running(&self) -> PyResult<Arc<Running>> {
-        let refuse = |message, help| exception(Error::new(Code::UNAVAILABLE, message, help));
-        if !std::ptr::eq(self.open, OPEN.get()) {
-            return Err(refuse(
-                "this host was made before a fork",
-                "start a new host in the child",
-            ));
-        }
+        self.open.check_process()?;
         let running = self.running.lock().clone();
-        running.ok_or_else(|| refuse("the host is closed", "start another"))
+        running.ok_or_else(|| {
+            exception(Error::new(Code::UNAVAILABLE, "the host is closed", "start another"))
+        })
     }
 
     /// For what waits for nothing.
@@ -167,7 +175,12 @@ fn run_check(check: &Py<PyAny>, candidate: &Context) -> Result<(), String> {
         let device = Device::new(candidate.accelerator().clone(), None);
         let answer =
             callback::call(check.bind(py), (device.clone(),), None).and_then(|it| it.extract());
-        device.drop_spare_streams(py);
+        // The host refuses a build whose check has kept a handle, which a cycle of garbage could.
+        if Arc::strong_count(&device.0) > 1 {
+            static COLLECT: Function = Function::new("gc", "collect");
+            let _ = COLLECT.get(py).and_then(|collect| callback::call(collect, (), None));
+        }
+        device.drop_streams(py);
         answer.unwrap_or_else(|error| Some(error.to_string()))
     });
     refusal.unwrap_or_else(|| Some("Python is exiting".to_owned())).map_or(Ok(()), Err)
@@ -298,17 +311,18 @@ impl Host {
     }
 
     fn events(&self, py: Python) -> PyResult<Events> {
-        Ok(Events(Arc::new(Mutex::new(self.0.ask(py, hotbay::Host::subscribe)?))))
+        Ok(Events(Arc::new(Mutex::new(self.0.ask(py, hotbay::Host::subscribe)?)), self.0.open))
     }
 }
 
 #[pyclass(frozen, module = "hotbay._core")]
-pub struct Events(Arc<Mutex<Subscription>>);
+pub struct Events(Arc<Mutex<Subscription>>, &'static Open);
 
 #[pymethods]
 impl Events {
     /// Its result is the next event as JSON, or nothing once the host has ended. Only the latest task is woken.
-    fn next(&self) -> Task {
+    fn next(&self) -> PyResult<Task> {
+        self.1.check_process()?;
         let subscription = self.0.clone();
         let next = std::future::poll_fn(move |context| match subscription.try_lock() {
             Some(mut events) => std::pin::pin!(events.next_async()).poll(context).map(Ok),
@@ -317,6 +331,6 @@ impl Events {
                 "give each reader its own `Host.events()`",
             ))),
         });
-        Task::new(next, |event| event.as_ref().map(to_json))
+        Ok(Task::new(next, |event| event.as_ref().map(to_json)))
     }
 }

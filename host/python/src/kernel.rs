@@ -70,7 +70,7 @@ impl Kernel {
             uses.push(Use { name: &param.name, view: &argument.cast::<Array>()?.get().0, access });
             scalars.push(None);
         }
-        on.with(py, |device, stream| {
+        on.with(|device, stream| {
             Call { device, stream, uses: &uses, needs: Needs::DENSE }.run(py, |placed| {
                 let mut arrays = uses.iter().enumerate();
                 let all = scalars.iter().map(|scalar| match *scalar {

@@ -2,15 +2,16 @@
 
 use std::sync::Arc;
 
+use hotbay::plugin_api::Scalar;
 use hotbay::serde_json::Value;
-use hotbay::{Arg, Code, Error, NamedOp, OperandShape, binding};
+use hotbay::{Arg, Code, DataType, Error, NamedOp, OperandShape, binding};
 use parking_lot::Mutex;
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 
 use crate::call::{Call, Needs};
-use crate::claims::Use;
+use crate::claims::{Access, Use};
 use crate::device::{Device, Space};
 use crate::error::{Raise, exception, from_json, invalid, to_json};
 use crate::parameters::{self, Param, PerParam, RESULT, Sort};
@@ -167,7 +168,7 @@ impl Op {
         py: Python,
         (Target { op, device }, stream): (&Target, &hotbay::Stream),
         tensors: &[Tensor],
-        numbers: &[Number],
+        numbers: &[Scalar],
     ) -> PyResult<()> {
         let mut uses = PerParam::new();
         for (Tensor { view, .. }, Param { name, sort, .. }) in tensors.iter().zip(&self.params) {
@@ -187,12 +188,7 @@ impl Op {
                     present += 1;
                 }
             }
-            for number in numbers {
-                arguments.push(match *number {
-                    Number::Integer(value) => value.into(),
-                    Number::Real(value) => value.into(),
-                });
-            }
+            arguments.extend(numbers.iter().map(|&number| binding::scalar(number)));
             stream.call(op, &mut arguments)
         })
     }
@@ -218,17 +214,20 @@ impl Op {
         )?;
         let mut tensors = PerParam::new();
         let mut numbers = PerParam::new();
-        for (index, (argument, Param { name, sort, .. })) in
-            given.iter().zip(&self.params).enumerate()
-        {
-            match (argument, sort) {
-                (Some(it), Sort::Integer) => numbers.push(Number::Integer(it.extract()?)),
-                (Some(it), Sort::Real) => numbers.push(Number::Real(it.extract()?)),
-                (None, _) => tensors.push(Tensor::default()),
-                (Some(it), _) => {
-                    tensors.push(Tensor::default());
-                    tensors[index].find(name, it)?;
-                }
+        for (argument, Param { name, sort, .. }) in given.iter().zip(&self.params) {
+            let data_type = match sort {
+                Sort::Operand { .. } => continue,
+                Sort::Integer => DataType::I64,
+                Sort::Real => DataType::F64,
+            };
+            let number = argument.as_ref().expect("no scalar is optional");
+            numbers.push(tensor::scalar(name, number, data_type)?);
+        }
+        for (index, (argument, param)) in given.iter().zip(&self.params).enumerate() {
+            let Sort::Operand { access, .. } = param.sort else { break };
+            tensors.push(Tensor::default());
+            if let Some(argument) = argument {
+                tensors[index].find(&param.name, argument, access != Access::Read)?;
             }
         }
         let other = self.follow(py, stream, &tensors)?;
@@ -239,7 +238,17 @@ impl Op {
                 format!("the op is on {}, and the stream is not", target.device.0.accelerator.id());
             return Err(exception(invalid(message, "use a stream of that device")));
         }
-        device.with_stream(py, stream.and_then(Stream::own), |stream| {
+        let is_queued = || {
+            let is_resident = |it: &View| it.fixed_in().is_none();
+            tensors
+                .iter()
+                .all(|it| it.on_cuda.is_none() && it.view.as_ref().is_none_or(is_resident))
+        };
+        let queue = match stream {
+            None if device.0.space != Space::Host && is_queued() => Some(device.queue(py)?),
+            _ => None,
+        };
+        device.with_stream(py, stream.map(Stream::inner).or(queue.as_ref()), |stream| {
             let mut lacks_result = false;
             for ((tensor, argument), param) in tensors.iter_mut().zip(&given).zip(&self.params) {
                 match argument {
@@ -267,12 +276,6 @@ impl Op {
             _ => Ok(results.pop().unwrap_or_else(|| py.None().into_bound(py))),
         }
     }
-}
-
-#[derive(Clone, Copy)]
-enum Number {
-    Integer(i64),
-    Real(f64),
 }
 
 #[pymethods]

@@ -9,7 +9,7 @@ use crate::call::{Call, Needs, Placed};
 use crate::claims::{Access, Use};
 use crate::device::Device;
 use crate::error::{Raise, exception, invalid, named};
-use crate::release::Detached;
+use crate::release::{self, Detached};
 use crate::task::Task;
 use crate::view::{Layout, View};
 use crate::wait::{self, SLICE};
@@ -17,23 +17,31 @@ use crate::{lend, tensor};
 
 #[pyclass(frozen, module = "hotbay._core")]
 pub struct Stream {
-    /// Without one, each call takes a spare stream of the device's.
-    own: Option<Detached<hotbay::Stream>>,
+    inner: Detached<hotbay::Stream>,
     pub device: Device,
+    /// It is one of the device's spare streams, borrowed for one call.
+    is_spare: bool,
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        if self.is_spare {
+            self.device.return_spare(self.inner.clone());
+        }
+    }
 }
 
 impl Stream {
-    pub fn own(&self) -> Option<&hotbay::Stream> {
-        self.own.as_deref()
+    pub fn inner(&self) -> &hotbay::Stream {
+        &self.inner
     }
 
     pub fn with<T>(
         &self,
-        py: Python,
         work: impl FnOnce(&Device, &hotbay::Stream) -> PyResult<T>,
     ) -> PyResult<T> {
         tensor::check_outside_lease()?;
-        self.device.with_stream(py, self.own(), |stream| work(&self.device, stream))
+        work(&self.device, &self.inner)
     }
 
     fn ask<T: Send>(
@@ -41,7 +49,7 @@ impl Stream {
         py: Python,
         ask: impl FnOnce(&hotbay::Stream) -> Result<T> + Send,
     ) -> PyResult<T> {
-        self.with(py, |_, stream| py.detach(|| ask(stream)).or_raise())
+        self.with(|_, stream| py.detach(|| ask(stream)).or_raise())
     }
 
     /// Runs a built-in op, whose last operand is written.
@@ -57,7 +65,7 @@ impl Stream {
             .map(|(name, it)| Use { name, view: &it.0, access: Access::Read })
             .collect();
         uses.last_mut().expect("every op has an output").access = access;
-        self.with(py, |device, stream| {
+        self.with(|device, stream| {
             Call { device, stream, uses: &uses, needs }.run(py, |placed| {
                 let all = (0..uses.len()).map(|index| placed.elements(index));
                 binding::run(stream, op(placed), &all.collect::<Result<Vec<_>>>()?)
@@ -93,16 +101,26 @@ fn matrices(layout: &Layout) -> Option<Matrices> {
 #[pymethods]
 impl Stream {
     #[new]
-    fn new(py: Python, device: &Device, is_own: bool) -> PyResult<Self> {
-        let own = is_own.then(|| device.create_stream(py)).transpose()?;
-        Ok(Self { own: own.map(Detached::new), device: device.clone() })
+    fn new(py: Python, device: &Device) -> PyResult<Self> {
+        Ok(Self {
+            inner: Detached::new(device.create_stream(py)?),
+            device: device.clone(),
+            is_spare: false,
+        })
+    }
+
+    /// The stream for one call that names none.
+    #[staticmethod]
+    fn for_call(py: Python, device: &Device, only_queues: bool) -> PyResult<Self> {
+        let inner = if only_queues { device.queue(py) } else { device.take_spare(py) }?;
+        Ok(Self { inner: Detached::new(inner), device: device.clone(), is_spare: !only_queues })
     }
 
     /// Takes any library's tensor, for one call.
-    fn take(&self, name: &str, object: &Bound<PyAny>) -> PyResult<Array> {
+    fn take(&self, name: &str, object: &Bound<PyAny>, is_written: bool) -> PyResult<Array> {
         let mut tensor = tensor::Tensor::default();
-        tensor.find(name, object)?;
-        self.with(object.py(), |device, stream| tensor.take_for(name, object, (device, stream)))?;
+        tensor.find(name, object, is_written)?;
+        self.with(|device, stream| tensor.take_for(name, object, (device, stream)))?;
         Ok(Array(tensor.view.expect("both steps are done")))
     }
 
@@ -120,9 +138,7 @@ impl Stream {
     fn download(&self, py: Python, array: &Array) -> PyResult<Array> {
         match array.0.fixed_in() {
             Some(_) => array._download(py),
-            None => {
-                self.with(py, |_, stream| lend::download(py, &array.0, Some(stream))).map(Array)
-            }
+            None => self.with(|_, stream| lend::download(py, &array.0, Some(stream))).map(Array),
         }
     }
 
@@ -138,7 +154,7 @@ impl Stream {
             Use { name: "out", view: &out.0, access: Access::Write },
         ];
         let needs = Needs { takes_addresses: true, ..Needs::DENSE };
-        self.with(py, |device, stream| {
+        self.with(|device, stream| {
             Call { device, stream, uses, needs }.run(py, |placed| {
                 let (from, to) = (placed.view(0), placed.view(1));
                 // SAFETY: both are valid and claimed, and `out` is writable.
@@ -225,14 +241,17 @@ impl Stream {
     /// Waits briefly, which is quicker than a task for short work. Returns whether the work has ended.
     fn synchronize_briefly(&self, py: Python, timeout: Option<f64>) -> PyResult<bool> {
         let limit = wait::limit(timeout).min(SLICE);
-        self.ask(py, |stream| {
+        let has_ended = self.ask(py, |stream| {
             let is_idle = binding::is_idle_within(stream, limit);
             is_idle.then(|| stream.synchronize()).transpose().map(|_| is_idle)
-        })
+        });
+        release::collect(py);
+        has_ended
     }
 
     fn synchronize(&self, py: Python) -> PyResult<Task> {
-        Ok(Task::new(self.ask(py, |stream| Ok(stream.synchronize_async()))?, |()| None::<u8>))
+        let task = self.ask(py, |stream| Ok(stream.synchronize_async()))?;
+        Ok(Task::new(task, |()| None::<u8>))
     }
 
     fn is_idle(&self, py: Python) -> PyResult<bool> {

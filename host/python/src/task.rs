@@ -13,6 +13,7 @@ use pyo3::prelude::*;
 
 use crate::bell::Bell;
 use crate::error::{Raise, exception, invalid};
+use crate::release;
 use crate::wait::{self, SLICE};
 
 type Answer = Box<dyn FnOnce(Python) -> PyResult<Py<PyAny>> + Send>;
@@ -67,6 +68,7 @@ impl Task {
             None
         });
         py.detach(|| drop(pending));
+        release::collect(py);
         answer?.or_raise()?(py)
     }
 

@@ -9,9 +9,10 @@ use hotbay::{DataType, Stream, bf16, f16};
 use pyo3::exceptions::PyTypeError;
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::PyDict;
+use pyo3::types::{PyDict, PyFloat, PyInt};
 
 use crate::array::Array;
+use crate::callback::Function;
 use crate::device::{Device, Space};
 use crate::error::{Raise, exception, invalid};
 use crate::view::View;
@@ -28,7 +29,7 @@ pub struct Tensor {
 
 impl Tensor {
     #[inline(always)]
-    pub fn find(&mut self, name: &str, object: &Bound<PyAny>) -> PyResult<()> {
+    pub fn find(&mut self, name: &str, object: &Bound<PyAny>, is_written: bool) -> PyResult<()> {
         if let Ok(array) = object.cast::<Array>() {
             self.view = Some(array.get().0.clone());
             return Ok(());
@@ -36,7 +37,9 @@ impl Tensor {
         // The buffer protocol is several times as quick as DLPack, for a library that has both.
         match buffer_protocol::take(object) {
             Some(Ok(view)) => self.view = Some(view),
-            refusal => self.find_by_dlpack(name, object, refusal.and_then(Result::err))?,
+            refusal => {
+                self.find_by_dlpack(name, object, is_written, refusal.and_then(Result::err))?
+            }
         }
         Ok(())
     }
@@ -45,6 +48,7 @@ impl Tensor {
         &mut self,
         name: &str,
         object: &Bound<PyAny>,
+        is_written: bool,
         refusal: Option<PyErr>,
     ) -> PyResult<()> {
         let py = object.py();
@@ -55,6 +59,8 @@ impl Tensor {
             );
             return Err(refusal.unwrap_or_else(|| PyTypeError::new_err(message)));
         };
+        static PREPARE: Function = Function::new("hotbay._quirks", "prepare");
+        callback::call(PREPARE.get(py)?, (name, object, is_written), None)?;
         if let Space::Cuda(ordinal) = dlpack::space(callback::call(&device, (), None)?.extract()?)?
         {
             self.on_cuda = Some(ordinal);
@@ -131,11 +137,25 @@ fn take_in_lease(object: &Bound<PyAny>, stream: &Stream) -> PyResult<View> {
     py.detach(|| unsafe { stream.lease(&mut [], borrower) }).or_raise()?
 }
 
+/// Python's own `int` or `float` for any number. Converting may run the program's code, which could resize a tensor,
+/// so a call does this before it takes any.
+#[inline]
+pub fn plain_number<'py>(number: &Bound<'py, PyAny>, is_real: bool) -> PyResult<Bound<'py, PyAny>> {
+    static CONVERT: Function = Function::new("hotbay._types", "plain_number");
+    if number.is_exact_instance_of::<PyInt>() || is_real && number.is_exact_instance_of::<PyFloat>()
+    {
+        return Ok(number.clone());
+    }
+    let py = number.py();
+    Ok(callback::call(CONVERT.get(py)?, (number, is_real), None)?.unbind().into_bound(py))
+}
+
 /// A number as an element of this type. A float is rounded, and an integer must fit.
 pub fn scalar(name: &str, number: &Bound<PyAny>, data_type: DataType) -> PyResult<Scalar> {
+    let number = plain_number(number, data_type.is_float())?;
     macro_rules! whole {
         ($type:ty) => {
-            <$type>::try_from(number.extract::<i128>()?).ok().map(Scalar::new)
+            number.extract::<$type>().ok().map(Scalar::new)
         };
     }
     let fitted = match data_type {

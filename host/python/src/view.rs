@@ -90,6 +90,18 @@ impl Layout {
         Self::new(self.data_type, &self.shape, None).expect("its number of bytes is known to fit")
     }
 
+    /// Whether two of its elements may share bytes. Each stride must step over all that the smaller ones reach.
+    pub fn may_overlap(&self) -> bool {
+        let strides = self.strides.iter().map(|stride| stride.unsigned_abs());
+        let mut axes: Axes<_> = strides.zip(&self.shape).filter(|(_, len)| **len > 1).collect();
+        axes.sort_unstable();
+        let mut reach = self.data_type.size();
+        axes.into_iter().any(|(stride, len)| {
+            let next = reach + stride * (len - 1);
+            stride < std::mem::replace(&mut reach, next)
+        })
+    }
+
     /// The strides in elements. They must be multiples of the element's size, and not negative.
     #[inline]
     pub fn steps(&self) -> Axes<usize> {

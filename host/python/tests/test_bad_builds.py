@@ -105,6 +105,21 @@ def test_the_programs_own_check_sees_each_candidate_and_can_refuse_it(site):
     assert serving_minor(host) == 3
 
 
+def test_a_check_that_would_pass_everything_by_mistake_does_not(site):
+    async def check(device):
+        return False
+
+    for mistaken in (check, 3):
+        with pytest.raises(TypeError, match="plain function"):
+            site.host(check=mistaken)
+    for mistaken in (
+        lambda device: device.stream().zeros(1),
+        lambda device: device.stream().record(),
+    ):
+        with pytest.raises(hotbay.InvalidError, match="it returned <hotbay"):
+            site.host(check=mistaken).device()
+
+
 def test_devices_are_selected_and_explained(site):
     site.simulate_cuda()
     host = site.host()
@@ -115,7 +130,9 @@ def test_devices_are_selected_and_explained(site):
     chosen, other = host.explain(min_compute_capability=(8, 0))
     assert chosen == (gpu, True, None) and "compute capability" in other.why_not
     with pytest.raises(hotbay.UnavailableError, match="cuda:0.*bytes of memory"):
-        host.select(min_memory=1 << 60)
+        host.select(min_memory=1e18)
+    with pytest.raises(hotbay.InvalidError, match="no kind of device"):
+        host.select(kind="cuda")
     with pytest.raises(TypeError, match="min_memroy"):
         host.select(min_memroy=1)
     assert site.host(policy="cpu-only").device().id == "cpu:0"

@@ -133,6 +133,26 @@ def test_an_interrupted_call_keeps_its_tensor_and_only_the_program_deletes_it(si
     assert tensor.deleted_on == [threading.get_ident()]
 
 
+def test_later_calls_come_after_an_interrupted_one(site):
+    device, out = site.host().device(), np.zeros(1 << 20, np.float32)
+    stall = device.compile(STALL.format(f'"{site.switch}"'), {"out": "output f32"})
+    site.switch.touch()
+    interrupted(lambda: stall(out=out))
+    interrupted(lambda: device.stream().copy(out + 9, out))
+    site.switch.unlink()
+    assert_array_equal(device.stream().fill(out, 9), 9)
+
+
+def test_a_call_with_no_stream_waits_for_no_unrelated_work(site):
+    site.put_acme()
+    host = site.host()
+    stall = host.device().compile(STALL.format(f'"{site.switch}"'), {"out": "output f32"})
+    busy = host.device().stream().zeros(1 << 20)
+    site.switch.touch()
+    stall(out=busy)
+    assert_array_equal(host.op("acme.scale/1")(floats(3)), 2 * floats(3))
+
+
 def test_a_finalizer_releases_the_gil(site):
     host = hotbay.Host(config=site.config | {"drain_seconds": PATIENCE}, installed=False)
     events = host.events()
@@ -155,21 +175,23 @@ def test_exiting_with_live_handles_and_busy_threads_is_clean(site, isolate, endi
         host = hotbay.Host(installed=False, watch=True, isolate={isolate}, check=lambda device: True)
         _, events, device, stream, event, array, kernel, op = kept = handles(host)
         kept += [kept, np.from_dlpack(array), memoryview(array), array.__dlpack__()]
-        x, begun = np.ones(99, np.float32), threading.Barrier(6)
+        x, begun = np.ones(99, np.float32), threading.Barrier(7)
         def repeat(work):
             begun.wait()
             while True:
                 with contextlib.suppress(hotbay.Error):
                     work()
+        tally = host.op("acme.tally/1")
         class Slow:
             __dlpack_device__ = lambda _: time.sleep(0.001) or (1, 0)
             __dlpack__ = lambda _, **keywords: time.sleep(0.001) or x.__dlpack__()
+            __float__ = lambda _: time.sleep(0.001) or 1.0
         class Late:
             def __del__(self, array=op(x), view=memoryview, sleep=time.sleep):
                 assert view(array)[0] == 2
                 sleep(0.05)
         sys.late = Late()
-        works = [lambda: op(x), lambda: op(Slow()), lambda: kernel(x.copy()), events.get]
+        works = [lambda: op(x), lambda: tally(x, x.copy(), Slow()), lambda: op(Slow()), lambda: kernel(x.copy()), events.get]
         for work in [*works, lambda: host.reload("cpu")]:
             threading.Thread(target=repeat, args=[work], daemon=True).start()
         begun.wait()
@@ -192,11 +214,11 @@ def test_after_a_fork_old_handles_raise_and_a_new_host_works(site, isolate):
 
         def child(_):
             calls = [host.status, host.device, device.stream, stream.synchronize, event.wait]
-            calls += [lambda: op(x), lambda: kernel(x), lambda: memoryview(array), array.freeze]
+            calls += [lambda: op(x), lambda: kernel(x), lambda: memoryview(array), array.freeze, events.get]
             for call in calls:
                 with pytest.raises(hotbay.UnavailableError, match="before a fork"):
                     call()
-            assert not host.is_live and list(events) == [] and exported.sum() == 9
+            assert not host.is_live and exported.sum() == 9
             host.close()
             records = []
             logging.getLogger("hotbay.event").setLevel("INFO")

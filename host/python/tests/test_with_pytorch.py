@@ -8,6 +8,7 @@ from hotbay.torch import custom_op
 from rig import wait_for
 from test_broken_installs import run_snippets
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing import assert_close
 
 
@@ -27,9 +28,39 @@ def test_a_tensor_may_be_resized_or_emptied_between_calls(host):
     scale(x)
     x.resize_(100_000).fill_(3)
     assert np.asarray(scale(x)).sum() == 600_000
+
+    class Resizing:
+        def __float__(self):
+            x.resize_(1 << 22)
+            return 5.0
+
+    host.device().stream().fill(x, Resizing())
+    assert x.sum() == 5 << 22
+    view = x[2:]
     x.untyped_storage().resize_(0)
-    with pytest.raises((hotbay.InvalidError, RuntimeError, BufferError)):
-        scale(x)
+    with pytest.raises(hotbay.InvalidError, match="`x` has no memory"):
+        scale(view)
+
+
+def test_tensors_that_dlpack_describes_wrongly_are_refused(host):
+    scale = host.op("acme.scale/1")
+    with pytest.raises(hotbay.InvalidError, match="resolve_neg"):
+        scale(torch.tensor([1 + 2j]).conj().imag)
+    with FakeTensorMode():
+        fake = torch.ones(8)[2:]
+    for tensor in (fake, torch._efficientzerotensor(8)[2:], torch.ones(2, device="meta")):
+        with pytest.raises(hotbay.InvalidError, match="no memory"):
+            scale(tensor)
+    with pytest.raises(hotbay.InvalidError, match="no memory"):
+        torch.func.functionalize(lambda x: scale(x[2:]))(torch.ones(8))
+
+
+def test_autograd_hears_of_a_write(host):
+    x = torch.ones(2)
+    loss = (torch.ones(2, requires_grad=True) * x).sum()
+    host.op("acme.scale/1")(torch.ones(2), out=x)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
 
 
 def test_custom_ops_pass_opcheck(host):
@@ -40,11 +71,12 @@ def test_custom_ops_pass_opcheck(host):
         (host.op("acme.scale/1", factor=3), (x,)),
         (host.op("acme.tally/1"), (x, x.clone(), 0.5)),
         (host.op("hotbay.linear/1"), (x[None], weights, None, torch.randn(5))),
+        (host.op("hotbay.linear/1"), (x[None], weights)),
         (host.op_unchecked("test.top_k/1", k=2), (table, rows, None, 1)),
     ]
     for op, arguments in cases:
         assert set(torch.library.opcheck(custom_op(op), arguments).values()) == {"SUCCESS"}
-    values, columns = custom_op(cases[3][0], "acme::top")(table, rows, None, 0)
+    values, columns = custom_op(cases[-1][0], "acme::top")(table, rows, None, 0)
     assert_close((values, columns), tuple(table[rows].topk(2)))
     assert_close(torch.ops.acme.top(table, rows, None, first=0)[1], columns)
 

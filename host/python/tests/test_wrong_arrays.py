@@ -5,6 +5,7 @@ import random
 import hotbay
 import numpy as np
 import pytest
+from numpy.lib.stride_tricks import as_strided
 from numpy.testing import assert_array_equal
 from test_wrong_ops import LAYOUTS, floats
 
@@ -30,7 +31,7 @@ def test_the_built_in_ops(stream, place):
     assert_array_equal(stream.axpy(2, place(a), place(b)), 2 * a + b)
     assert_array_equal(stream.max(place(a)), a.max(-1))
     assert_array_equal(stream.sum(place(a[0])), a[0].sum())
-    assert_array_equal(stream.sum(place(np.full(3, 100, np.int8)), dtype="i64"), 300)
+    assert_array_equal(stream.sum(place(np.full(3, 100, np.int8)), dtype="int64"), 300)
     assert_array_equal(stream.matmul(place(a), place(b).transpose()), a @ b.T)
     assert_array_equal(stream.matmul(place(a).transpose(), place(b)[:, 1:3]), a.T @ b[:, 1:3])
     batch, out = floats(2, 5, 3), place(floats(2, 5, 4))
@@ -79,9 +80,19 @@ def test_views_are_numpys(stream):
     assert_array_equal(whole[1].reshape((-1, 10)), x[1].reshape(-1, 10))
 
 
+def test_an_array_behaves_as_a_python_number_and_sequence(stream):
+    greatest, x = stream.max(np.uint8([3, 55])), stream.upload(floats(6).astype("f2")).reshape(2, 3)
+    assert (int(greatest), float(greatest), greatest.item(), bool(x[1, 0])) == (55, 55.0, 55, False)
+    assert [[it.item() for it in row] for row in x.transpose((-1, 0))] == floats(2, 3).T.tolist()
+    assert np.empty(x.shape, x.dtype).dtype == np.float16
+    for misuse in (lambda: list(greatest), lambda: 0 in x):
+        with pytest.raises(TypeError):
+            misuse()
+
+
 MISTAKES = [
     (lambda s, x: s.add(x, x[0]), r"`b` has the shape \(3,\), not \(2, 3\)"),
-    (lambda s, x: s.add(x, s.zeros((2, 3), "f64")), "holds f32, and another holds f64"),
+    (lambda s, x: s.add(x, s.zeros((2, 3), "float64")), "holds f32, and another holds f64"),
     (lambda s, x: s.add(x[:, 0], x[:, 1]), "side by side"),
     (lambda s, x: s.matmul(x, x), "have no product"),
     (lambda s, x: s.copy(x, floats(3, 2)), "one type and shape"),
@@ -89,6 +100,10 @@ MISTAKES = [
     (lambda s, x: s.zeros(-1), "no array has the shape"),
     (lambda s, x: s.zeros((1 << 40, 1 << 40)), "no memory can hold"),
     (lambda s, x: s.zeros(1, "complex64"), "no type of element"),
+    (lambda s, x: s.zeros(1, "i8"), "no type of element"),
+    (lambda s, x: s.add(x, x, as_strided(floats(3), (2, 3), (0, 4))), "one element twice"),
+    (lambda s, x: s.fill(s.zeros(1, np.int32), 1 << 200), "does not fit in i32"),
+    (lambda s, x: bool(x), "6 elements, not one"),
     (lambda s, x: x.reshape(5), "do not fill"),
     (lambda s, x: x[::-1], "backwards"),
     (lambda s, x: x._view(1, [6], None), "outside its array"),

@@ -18,7 +18,7 @@ def test_an_output_is_written_in_place_or_allocated(host):
     assert scale(x, out=y) is y
     assert_array_equal(y, 3 * x)
     for result in (scale(x), scale(x=x, out=None)):
-        assert (result.shape, result.dtype, result.device) == ((5,), "f32", None)
+        assert (result.shape, result.dtype, result.device) == ((5,), "float32", None)
         assert_array_equal(np.from_dlpack(result), 3 * x)
     assert scale(x[:0]).shape == (0,)
 
@@ -134,7 +134,7 @@ def test_reprs_say_what_a_handle_is(host):
     stream = host.device().stream()
     assert "acme running" in repr(host)
     assert (
-        repr(stream.zeros((2, 3), np.int8).freeze()) == "<hotbay.Array i8[2, 3] on cpu:0, frozen>"
+        repr(stream.zeros((2, 3), np.int8).freeze()) == "<hotbay.Array int8[2, 3] on cpu:0, frozen>"
     )
     op = host.op("acme.scale/1", factor=3)
     assert repr(op).startswith("<hotbay.Op acme.scale/1(") and repr(op).endswith("with factor=3>")

@@ -98,6 +98,40 @@ fn every_set_of_instructions_gives_the_plain_loops_product() {
 }
 
 #[test]
+fn every_set_of_instructions_scales_weights_of_8_bits_alike() {
+    let rows = |first, len: usize| Strided { first, steps: [0, len, 1] };
+    for [m, k, n] in [[1, 77, 9], [4, 1301, 5], [13, 130, 21]] {
+        let groups = usize::div_ceil(k, 32);
+        let (mut x, mut weights) = (numbers(m, k, |it| f32::from(it % 5)), numbers(n, k, |it| it));
+        let mut scales = numbers(n, groups, |it| f32::from(it % 4) / 2.0);
+        let dot = |at: usize| -> f32 {
+            let (row, col) = (at / n, at % n);
+            let term = |i| {
+                x[row * k + i] * f32::from(weights[col * k + i]) * scales[col * groups + i / 32]
+            };
+            (0..k).map(term).sum()
+        };
+        let expected: Vec<_> = (0..m * n).map(dot).collect();
+        Level::with_each(|| {
+            let mut out = vec![f32::NAN; m * n];
+            let linear = Linear {
+                m,
+                k,
+                n,
+                x: rows(Place::of_slice(&mut x), k),
+                weights: (DataType::I8, rows(Place::of_slice(&mut weights), k)),
+                scales: rows(Place::of_slice(&mut scales), groups),
+                bias: None,
+                out: rows(Place::of_slice(&mut out), n),
+            };
+            // SAFETY: each vector has at least its operand's size, and nothing else uses it.
+            unsafe { linear.run(&Workers::new(1)) }.unwrap();
+            assert_eq!(out, expected, "{m} by {k} by {n}");
+        });
+    }
+}
+
+#[test]
 fn the_number_of_threads_changes_no_bit() {
     let (one, five) = (Workers::new(1), std::sync::Arc::new(Workers::new(5)));
     let _crew = Crew::start(&five).unwrap();
