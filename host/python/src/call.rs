@@ -75,7 +75,8 @@ impl<'a> Placed<'a> {
         Ok(unsafe { Untyped::new(self.bytes(index)?, self.view(index).layout.data_type) })
     }
 
-    /// Makes `arg` an operand of a named op. The call may take addresses only if its device works on the host's memory.
+    /// Makes `arg` an operand of a named op. The call may take addresses only if its device works on the host's
+    /// memory.
     #[inline(always)]
     pub fn set_operand<'s>(&'s self, index: usize, arg: &mut Arg<'s>) -> Result<()> {
         let (view, writes) = (self.view(index), self.uses[index].writes());

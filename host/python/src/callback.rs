@@ -60,7 +60,7 @@ impl Function {
         Self { place: (module, name), found: PyOnceLock::new() }
     }
 
-    pub fn get<'py>(&'py self, py: Python<'py>) -> PyResult<&'py Bound<'py, PyAny>> {
+    pub fn get<'py>(&'static self, py: Python<'py>) -> PyResult<&'py Bound<'py, PyAny>> {
         self.found.import(py, self.place.0, self.place.1)
     }
 }

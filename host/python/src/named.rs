@@ -1,4 +1,4 @@
-//! The native part of `hotbay.Op`. A call of a named op runs no Python of the package's, so that it is quick.
+//! The native part of `hotbay.Op`. A call on NumPy's arrays runs no Python code, so that it is quick.
 
 use std::sync::Arc;
 

@@ -6,7 +6,7 @@ use std::cell::Cell;
 
 use hotbay::plugin_api::Scalar;
 use hotbay::{DataType, Stream, bf16, f16};
-use pyo3::exceptions::PyTypeError;
+use pyo3::exceptions::{PyRuntimeError, PyTypeError};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyFloat, PyInt};
@@ -129,9 +129,9 @@ fn take_in_lease(object: &Bound<PyAny>, stream: &Stream) -> PyResult<View> {
     let (py, object) = (object.py(), object.as_unbound());
     let borrower = |lease: &hotbay::Lease| {
         IS_IN_LEASE.set(true);
-        let view = Python::attach(|py| take(object.bind(py), Some(lease.stream())));
+        let view = Python::try_attach(|py| take(object.bind(py), Some(lease.stream())));
         IS_IN_LEASE.set(false);
-        view
+        view.unwrap_or_else(|| Err(PyRuntimeError::new_err("Python is exiting")))
     };
     // SAFETY: DLPack lets the library only queue a wait on the stream, and the flag keeps it from calling back.
     py.detach(|| unsafe { stream.lease(&mut [], borrower) }).or_raise()?
@@ -146,8 +146,7 @@ pub fn plain_number<'py>(number: &Bound<'py, PyAny>, is_real: bool) -> PyResult<
     {
         return Ok(number.clone());
     }
-    let py = number.py();
-    Ok(callback::call(CONVERT.get(py)?, (number, is_real), None)?.unbind().into_bound(py))
+    callback::call(CONVERT.get(number.py())?, (number, is_real), None)
 }
 
 /// A number as an element of this type. A float is rounded, and an integer must fit.

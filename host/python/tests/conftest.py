@@ -30,13 +30,16 @@ def host(request, tmp_path_factory):
     site.close()
 
 
-@pytest.fixture(scope="module", params=["in-process", "isolated", "simulated-gpu"])
+@pytest.fixture(scope="module", params=["in-process", "isolated", "simulated-gpu", "opencl"])
 def stream(request, tmp_path_factory):
-    """A stream on each sort of device: one imports the host's memory, and two need copies."""
+    """A stream on each sort of device: one imports the host's memory, and the others need copies."""
     site = Site(tmp_path_factory.mktemp("site"))
     if request.param == "simulated-gpu":
         site.simulate_cuda()
-    device = site.host(isolate=request.param == "isolated").device()
+    if request.param == "opencl":
+        site.put_built("hotbay_opencl")
+    host = site.host(isolate=request.param == "isolated")
+    device = host.device("opencl:0" if request.param == "opencl" else None)
     assert (device.kind == "gpu") == (request.param == "simulated-gpu")
     yield device.stream()
     site.close()

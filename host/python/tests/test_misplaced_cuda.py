@@ -1,12 +1,15 @@
 """CUDA tensors, on the simulated driver. It runs queued work as late as CUDA's rules allow."""
 
 import hotbay
+import shutil
+from pathlib import Path
+
 import numpy as np
 import pytest
 from gpu_check.cuda_tensors import CudaTensor, Library
 from gpu_check.producer import Producer
 from numpy.testing import assert_array_equal
-from rig import HERE, REPOSITORY
+from rig import BUILDS, HERE, REPOSITORY
 from test_needless_copies import exported
 
 
@@ -63,6 +66,26 @@ def test_an_export_stays_on_the_gpu_unless_the_cpu_is_asked_for(site, driver):
         memoryview(array)
     with pytest.raises(ValueError, match="no stream"):
         array.__dlpack__(stream=0)
+
+
+def test_nvidias_wheels_beside_the_package_compile_kernels_for_cuda_tensors(
+    site, driver, monkeypatch
+):
+    packages = site.root / "site-packages"
+    shutil.copytree(Path(hotbay.__file__).parent, packages / "hotbay")
+    (packages / "nvidia").symlink_to(BUILDS / "../../nvidia/wheels/nvidia")
+    for name in ("VIRTUAL_ENV", "CONDA_PREFIX"):
+        monkeypatch.delenv(name, raising=False)
+    site.config["plugins"]["cuda"]["config"]["use_nvrtc"] = True
+    site.run_python(f"""
+        import sys; sys.path.insert(0, "{packages}")
+        import hotbay
+        from gpu_check.cuda_tensors import CudaTensor, Library
+        assert hotbay.Host(installed=False, isolate=True).device().facts["details"]["nvrtc_version"]
+        device, x = hotbay.Host(installed=False).device("cuda:0"), CudaTensor(Library("{driver}"), 3, 5)
+        device.compile("x += i", {{"x": "in-out f32"}})(x)
+        assert x.values() == [5, 6, 7]
+    """)
 
 
 def test_a_producer_that_calls_back_gets_an_error_and_no_deadlock(site, driver):

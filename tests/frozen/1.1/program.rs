@@ -108,7 +108,8 @@ pub fn run(builder: Builder, file: &Path) -> Result<()> {
     let plugin = host.status().plugins.into_iter().find(|it| it.id == "affine").expect("it runs");
     let counted: &OpStatus = &plugin.ops[0];
     assert_eq!((&*counted.name, counted.calls, plugin.worker_pid), (name, 2, None));
-    assert_eq!((plugin.rollbacks, plugin.crashes, plugin.probation_left), (0, 0, None));
+    assert_eq!((plugin.rollbacks, plugin.crashes), (0, 0));
+    assert!(plugin.probation_left.is_some_and(|left| left.as_secs() <= 600));
     assert_eq!(*host.roll_back("nobody").unwrap_err().code(), Code::UNKNOWN_PLUGIN);
     assert_eq!(*context.op("no.such/1", json!({})).unwrap_err().code(), Code::UNSUPPORTED);
     Ok(())

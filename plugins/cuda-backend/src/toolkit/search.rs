@@ -1,5 +1,6 @@
 //! Where the toolkit's libraries may be: in a toolkit, or in the wheels that pip installs.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 /// The oldest major release that the backend uses.
@@ -15,10 +16,22 @@ pub(super) fn toolkits() -> impl Iterator<Item = PathBuf> {
     named.chain(["/usr/local/cuda".into()])
 }
 
+/// The site-packages from which this process has loaded files. A Python program may run with no environment
+/// activated, and its trials and workers run a command that lies there too.
+fn own_site_packages() -> BTreeSet<PathBuf> {
+    let maps = std::fs::read("/proc/self/maps").unwrap_or_default();
+    let is_site =
+        |folder: &&Path| folder.ends_with("site-packages") || folder.ends_with("dist-packages");
+    let site_of = |line: &str| {
+        Some(Path::new(&line[line.find('/')?..]).ancestors().find(is_site)?.to_owned())
+    };
+    String::from_utf8_lossy(&maps).lines().filter_map(site_of).collect()
+}
+
 /// The files that may hold the library `name`, in the order to try them: those of `environment`
 /// first, and within each group from the major release `newest` down.
 pub(crate) fn candidates(name: &str, newest: u32, environment: Option<&Path>) -> Vec<PathBuf> {
-    let active = variables(["VIRTUAL_ENV", "CONDA_PREFIX"]);
+    let active = own_site_packages().into_iter().chain(variables(["VIRTUAL_ENV", "CONDA_PREFIX"]));
     // The toolkit's installer for Windows puts it on PATH, which the loader is not let search.
     let path = std::env::var_os("PATH").filter(|_| cfg!(windows)).unwrap_or_default();
     let others: Vec<_> = (active.flat_map(|root| environment_folders(&root)))
