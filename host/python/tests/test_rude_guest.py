@@ -91,6 +91,8 @@ WAITS = {
 
 def interrupted(wait):
     """Only a thread that gets the GIL can send the signal, and only Ctrl-C can end the wait."""
+    # A shell's background job starts with the signal ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     timer = threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGINT])
     with pytest.raises(KeyboardInterrupt):
         timer.start()
