@@ -1,9 +1,9 @@
 """CUDA tensors, on the simulated driver. It runs queued work as late as CUDA's rules allow."""
 
-import hotbay
 import shutil
 from pathlib import Path
 
+import hotbay
 import numpy as np
 import pytest
 from gpu_check.cuda_tensors import CudaTensor, Library
