@@ -165,7 +165,10 @@ fn the_rollout_is_confirmed_and_rolled_back() {
         .expect_where("state", |event| event["plugin"] == "cuda" && event["to"] == "running");
     run_script(&site, lines[0]);
     assert_eq!(host.events.expect("swapped")["version"], "1.1.0");
-    assert_eq!(run_script(&site, lines[1]).stdout.matches(r#""version": "1.1.0""#).count(), 2);
+    let shown = run_script(&site, lines[1]).stdout;
+    let plugins = serde_json::Deserializer::from_str(&shown).into_iter::<serde_json::Value>();
+    let cuda = plugins.map(Result::unwrap).find(|plugin| plugin["id"] == "cuda").unwrap();
+    assert_eq!([&cuda["wanted"]["version"], &cuda["serving"]["version"]], ["1.1.0"; 2], "{shown}");
     run_script(&site, lines[2]);
     assert_eq!(host.events.expect("rolled-back")["version"], "1.0.0");
     run_script(&site, lines[3]);
