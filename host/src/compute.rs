@@ -46,7 +46,7 @@ pub use lease::Lease;
 pub use matmul::Matmul;
 pub use named::{NamedOp, WatchedOp};
 pub use op_checks::OpCheck;
-pub(crate) use op_checks::{Exam, Party, Turn};
+pub(crate) use op_checks::{Comparison, Exam, Party, Turn};
 pub(crate) use private::{Examinee, Guest};
 pub use stream::Stream;
 pub use view::{View, ViewMut};

@@ -100,28 +100,29 @@ pub enum BuiltIn {
 
 /// Queues a built-in op, whose last operand is written.
 pub fn run(stream: &Stream, op: BuiltIn, operands: &[Untyped]) -> Result<()> {
-    let operands: Vec<_> = operands.iter().map(|it| it.0).collect();
     let may_widen = matches!(op, BuiltIn::Sum | BuiltIn::Matmul(_));
     let alike = &operands[..operands.len().saturating_sub(may_widen.into())];
-    let mut types: Vec<_> = alike.iter().map(|it| it.data_type).collect();
-    if let BuiltIn::Axpy(value) | BuiltIn::Fill(value) = op {
-        types.push(value.data_type());
-    }
-    types.dedup();
-    if let [first, second, ..] = types[..] {
+    let scalar = match op {
+        BuiltIn::Axpy(value) | BuiltIn::Fill(value) => Some(value.data_type()),
+        _ => None,
+    };
+    let mut types = alike.iter().map(|it| it.0.data_type).chain(scalar);
+    if let Some(first) = types.next()
+        && let Some(second) = types.find(|&other| other != first)
+    {
         let message = format!("one operand holds {first}, and another holds {second}");
         return Err(stream.refuse(Error::invalid(message, "convert them to one type")));
     }
-    match (op, &operands[..]) {
-        (BuiltIn::Add, &[a, b, out]) => stream.binary(OpKind::Add, a, b, out),
-        (BuiltIn::Mul, &[a, b, out]) => stream.binary(OpKind::Mul, a, b, out),
-        (BuiltIn::Axpy(alpha), &[x, y]) => stream.add_scaled(alpha, x, y),
-        (BuiltIn::Fill(value), &[to]) => {
+    match (op, operands) {
+        (BuiltIn::Add, &[a, b, out]) => stream.binary(OpKind::Add, a.0, b.0, out.0),
+        (BuiltIn::Mul, &[a, b, out]) => stream.binary(OpKind::Mul, a.0, b.0, out.0),
+        (BuiltIn::Axpy(alpha), &[x, y]) => stream.add_scaled(alpha, x.0, y.0),
+        (BuiltIn::Fill(value), &[Untyped(to)]) => {
             stream.submit(&Command::Fill { to: to.region, value, count: to.len })
         }
-        (BuiltIn::Sum, &[input, out]) => stream.reduce(OpKind::Sum, input, out),
-        (BuiltIn::Max, &[input, out]) => stream.reduce(OpKind::Max, input, out),
-        (BuiltIn::Matmul(shape), &[a, b, c]) => stream.multiply(shape, a, b, c),
+        (BuiltIn::Sum, &[input, out]) => stream.reduce(OpKind::Sum, input.0, out.0),
+        (BuiltIn::Max, &[input, out]) => stream.reduce(OpKind::Max, input.0, out.0),
+        (BuiltIn::Matmul(shape), &[a, b, c]) => stream.multiply(shape, a.0, b.0, c.0),
         _ => Err(Error::invalid("the op takes another number of operands", "correct the call")),
     }
 }

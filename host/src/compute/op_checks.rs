@@ -2,6 +2,7 @@
 //!
 //! The trial, the health checks and `hotbay check` are all built on this.
 
+mod comparison;
 mod exam;
 mod suite;
 
@@ -10,6 +11,7 @@ use std::time::{Duration, Instant};
 use hotbay_cases::{FENCE, POISON, Strided};
 use hotbay_plugin_api::{ErrorKind, Role as Borrow};
 
+pub(crate) use comparison::Comparison;
 pub(crate) use exam::{Exam, Party, Turn};
 pub use suite::OpCheck;
 

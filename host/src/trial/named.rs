@@ -11,7 +11,7 @@ use super::protocol::{Build, Findings, Stage};
 use super::timing::{Times, race};
 use crate::backend::{Instance, ListedDevice, Space, conflicts};
 use crate::bay::stand_in;
-use crate::compute::{Exam, Examinee, Guest, Omitted, Party, Turn};
+use crate::compute::{Comparison, Exam, Examinee, Guest, Omitted, Party, Turn};
 use crate::definition::OpCase;
 use crate::error::{Code, Error, Result};
 
@@ -108,39 +108,27 @@ impl Child {
         let (start, memory) = (Instant::now(), Space::of(&candidate.ground.device.facts).memory());
         let in_use = request.named.shapes.iter().filter(|(sort, ..)| *sort == memory);
         let in_use: Vec<_> = in_use.map(|(_, case, calls)| (case.clone(), *calls)).collect();
-        let mut cases: Vec<_> = in_use.iter().map(|(case, _)| case.clone()).collect();
+        let mut comparison =
+            Comparison::new(candidate, in_use.iter().map(|(case, _)| case.clone()).collect());
         let deadline = start + request.budget / 2;
         let mut exam =
             Exam { deadline, most_bytes: MOST_BYTES, announce, omitted: Omitted::default() };
 
-        // The cases that only the build being replaced is known to take.
-        let (mut lost, mut compared) = (Vec::new(), Vec::new());
         for (index, build) in request.named.references.iter().enumerate() {
-            let is_all_compared = compared.len() == candidate.guest.offering.definitions.len();
-            if cases.is_empty() && lost.is_empty() && is_all_compared {
+            if comparison.is_complete() {
                 break;
             }
             self.reach(Stage::Reference);
             let Some(reference) = self.start_reference(build, findings)? else { continue };
             let Some(party) = reference.party(memory, Some(candidate.ground)) else { continue };
-            exam.drop_taken(party, &mut lost)?;
-            let mut declined = Vec::new();
-            let in_use_failure = exam.compare([candidate, party], &mut cases, &mut declined)?;
-            if let Some(failure) =
-                in_use_failure.or(exam.compare_suites([candidate, party], &mut compared)?)
-            {
+            if let Some(failure) = comparison.with(party, &mut exam)? {
                 findings.uncompared = Some(failure.into());
             }
-            lost.extend(declined.into_iter().filter(|_| build.id == request.id));
             if index == 0 && request.named.is_timed {
                 findings.op_slowdown = self.time_ops([party, candidate], &in_use)?;
             }
         }
-        if let Some(case) = lost.first() {
-            announce(Turn::Candidate(case));
-        }
-        Exam::check_none_lost(&lost)?;
-        exam.run_cases(candidate, &cases)?;
+        comparison.finish(&mut exam)?;
         if request.runs_suite {
             exam.deadline = Instant::now() + request.budget / 2;
             exam.run_suite(candidate)?;

@@ -1,15 +1,14 @@
-//! What a new build's named ops must pass: their examples, made-up cases, and a comparison with the
-//! providers that serve.
+//! What a build's named ops must pass by themselves: their examples, made-up cases, and the shapes in use.
 
 use std::time::Instant;
 
 use hotbay_plugin_api::ErrorKind;
 
-use super::{OpRunner, agree};
-use crate::compute::cases::{Omitted, unsupported_in_use};
+use super::OpRunner;
+use crate::compute::cases::Omitted;
 use crate::compute::private::{Examinee, Guest};
 use crate::definition::{OpCase, Purpose};
-use crate::error::{Code, Error, Result};
+use crate::error::Result;
 
 /// A provider, and a device on which it can work: one of its own, if it is a backend.
 #[derive(Clone, Copy)]
@@ -75,7 +74,11 @@ impl Party<'_> {
 
 impl Exam<'_> {
     /// Runs `check` unless the case is too large or too late. A lack of memory leaves it out too.
-    fn attempt(&mut self, case: &OpCase, check: impl FnOnce() -> Result<()>) -> Result<()> {
+    pub(super) fn attempt(
+        &mut self,
+        case: &OpCase,
+        check: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
         if case.bytes() > self.most_bytes {
             self.omitted.for_size += 1;
         } else if Instant::now() >= self.deadline {
@@ -120,95 +123,4 @@ impl Exam<'_> {
             Ok(())
         })
     }
-
-    /// [`compare`](Self::compare), on the examples and the made-up cases of each op that both define. An op
-    /// in `done` is left out, and the others are added to it.
-    pub(crate) fn compare_suites(
-        &mut self,
-        parties @ [candidate, reference]: [Party; 2],
-        done: &mut Vec<String>,
-    ) -> Result<Option<Error>> {
-        let mut cases = Vec::new();
-        for definition in &reference.guest.offering.definitions {
-            let name = definition.name().to_owned();
-            if candidate.guest.offering.find(&name).is_some() && !done.contains(&name) {
-                cases.extend(definition.examples.iter().map(|example| example.case.clone()));
-                cases.extend(definition.suite(Purpose::Shapes));
-                done.push(name);
-            }
-        }
-        self.compare(parties, &mut cases, &mut Vec::new())
-    }
-
-    /// Compares the candidate with a provider that serves, on those `cases` that this reference takes, and
-    /// leaves the others in the list. Those that the candidate declines are added to `declined`.
-    ///
-    /// An error refuses the candidate. If it is the reference that fails, that failure is returned.
-    pub(crate) fn compare(
-        &mut self,
-        [candidate, reference]: [Party; 2],
-        cases: &mut Vec<OpCase>,
-        declined: &mut Vec<OpCase>,
-    ) -> Result<Option<Error>> {
-        let (announce, id, mut failure) = (self.announce, &reference.guest.id, None);
-        let mut compare_all = |ours: &OpRunner, theirs: &OpRunner| {
-            for case in std::mem::take(cases) {
-                let Some(definition) = reference.guest.offering.find(&case.op) else {
-                    cases.push(case);
-                    continue;
-                };
-                self.attempt(&case, || {
-                    announce(Turn::Reference);
-                    let wanted = unless_declined(theirs.answer(&case)).or_else(|error| {
-                        if error.kind() == ErrorKind::OutOfMemory {
-                            return Err(error);
-                        }
-                        failure = Some(error.about(format_args!("the serving \"{id}\" failed")));
-                        Ok(None)
-                    })?;
-                    let Some(wanted) = wanted else {
-                        cases.push(case.clone());
-                        return Ok(());
-                    };
-                    announce(Turn::Candidate(&case));
-                    let got = match ours.answer(&case) {
-                        Err(error) if error.kind() == ErrorKind::Unsupported => {
-                            declined.push(case.clone());
-                            return Ok(());
-                        }
-                        got => got?,
-                    };
-                    let source = format!("the serving \"{id}\" has");
-                    agree(definition, &case, [&got, &wanted], &source)
-                        .map_err(|it| disagreement(it.about(&case), candidate))
-                })?;
-            }
-            announce(Turn::Reference);
-            Ok(())
-        };
-        candidate.with_runner(|ours| reference.with_runner(|theirs| compare_all(ours, theirs)))?;
-        Ok(failure)
-    }
-
-    /// Takes out of `cases` those that this provider would run.
-    pub(crate) fn drop_taken(&self, provider: Party, cases: &mut Vec<OpCase>) -> Result<()> {
-        (self.announce)(Turn::Reference);
-        provider.with_runner(|runner| {
-            cases.retain(|case| runner.stage(case).and_then(|staged| staged.time(1)).is_err());
-            Ok(())
-        })
-    }
-
-    /// Fails if any case is left that only the build being replaced has taken.
-    pub(crate) fn check_none_lost(cases: &[OpCase]) -> Result<()> {
-        cases.first().map_or(Ok(()), |case| Err(unsupported_in_use(case)))
-    }
-}
-
-fn disagreement(error: Error, candidate: Party) -> Error {
-    let id = &candidate.guest.id;
-    let help = format!(
-        "use another build; or if this one mends a wrong result, set /plugins/{id}/compare to false"
-    );
-    Error::new(Code::DISAGREES, error.message(), help)
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use crate::backend::Space;
-use crate::compute::{Exam, Examinee, Guest, Omitted, Party};
+use crate::compute::{Comparison, Exam, Examinee, Guest, Omitted, Party};
 use crate::error::{Error, Result};
 use crate::supervisor::shared::Shared;
 use crate::trial::{NamedTerms, omission, uncompared};
@@ -48,7 +48,8 @@ impl OpVetting {
     pub(super) fn examine(&self, candidate: Party, budget: Duration) -> Result<Vec<Error>> {
         let memory = Space::of(&candidate.ground.device.facts).memory();
         let in_use = self.terms.shapes.iter().filter(|(sort, ..)| *sort == memory);
-        let mut cases: Vec<_> = in_use.map(|(_, case, _)| case.clone()).collect();
+        let mut comparison =
+            Comparison::new(candidate, in_use.map(|(_, case, _)| case.clone()).collect());
         let deadline = Instant::now() + budget;
         let mut exam = Exam {
             deadline,
@@ -56,7 +57,7 @@ impl OpVetting {
             announce: &|_| {},
             omitted: Omitted::default(),
         };
-        let (mut warnings, mut lost, mut done) = (Vec::new(), Vec::new(), Vec::new());
+        let mut warnings = Vec::new();
         for (provider, _) in self.shared.ops.serving() {
             let is_reference = self.terms.compared_with.contains(&provider.id);
             if !is_reference || provider.offering.memory.is_some_and(|own| Some(own) != memory) {
@@ -64,20 +65,14 @@ impl OpVetting {
             }
             let guest =
                 Guest::new(&provider.id, &provider.offering, provider.instance.instance().guard());
-            let mut declined = Vec::new();
             let compared =
                 self.shared.board.with_party(&guest, (memory, self.limit), |reference| {
-                    exam.drop_taken(reference, &mut lost)?;
-                    let parties = [candidate, reference];
-                    let in_use = exam.compare(parties, &mut cases, &mut declined);
-                    Ok(in_use.and_then(|it| Ok(it.or(exam.compare_suites(parties, &mut done)?))))
+                    Ok(comparison.with(reference, &mut exam))
                 });
             // A backend that has no device for this memory is no reference.
             warnings.extend(compared.unwrap_or(Ok(None))?.as_ref().map(uncompared));
-            lost.extend(declined.into_iter().filter(|_| provider.id == self.guest.id));
         }
-        Exam::check_none_lost(&lost)?;
-        exam.run_cases(candidate, &cases)?;
+        comparison.finish(&mut exam)?;
         exam.run_suite(candidate)?;
         warnings.extend(omission(exam.omitted));
         Ok(warnings)

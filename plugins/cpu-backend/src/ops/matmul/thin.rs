@@ -14,6 +14,8 @@ use crate::workers::Workers;
 
 /// What is read again for each line or pass stays in the first-level cache, as far as it can.
 const HOT_BYTES: usize = 24 << 10;
+/// Shorter steps than this many lanes cost more than leaving that cache does.
+const SHORTEST_STEP: usize = 512;
 /// A worker takes at most this much of `b` at a time, where that is one run of memory.
 const PIECE_BYTES: usize = 1 << 20;
 /// See [`slab_count`].
@@ -38,7 +40,7 @@ pub(super) unsafe fn multiply<W: Lane>(workers: &Workers, product: &Product<W>) 
         // SAFETY: the caller's promise.
         return unsafe { multiply_in_slabs(workers, product, slabs) };
     }
-    let hot = (HOT_BYTES / size_of::<W>() / m).max(512) / 64 * 64;
+    let hot = (HOT_BYTES / size_of::<W>() / m).max(SHORTEST_STEP) / 64 * 64;
     let (hands, mut parts) = (product.hands(workers), n.div_ceil(hot));
     if b.grain() == Grain::Along {
         // Spare pieces even out the workers' ends. The other way, they would shorten each run of memory.
@@ -100,7 +102,7 @@ unsafe fn multiply_in_slabs<W: Lane>(
                 for row in 0..m {
                     sums.at(row, 0).write_bytes(0, tile.cols.len().next_multiple_of(W::LINE));
                 }
-                add_products(product, &tile, (inner, 512), sums, workers.scratch().get());
+                add_products(product, &tile, (inner, SHORTEST_STEP), sums, workers.scratch().get());
             }
         }
     })?;
