@@ -4,7 +4,7 @@ use std::fs;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, SystemTime};
 
-use hotbay::{Code, Health, State, Step};
+use hotbay::{Arg, Code, Health, State, Step};
 use hotbay_test_support::{
     Background, RowSum, Site, Switch, built_library, stay_in_process, wait_until,
 };
@@ -112,6 +112,18 @@ fn a_program_with_a_fallback_learns_when_a_provider_comes_and_goes() {
     assert!(context.op(RowSum::OP, json!({})).is_err());
     drop(held);
     rig.events.expect_where("state", |event| event["plugin"] == "a" && event["to"] == "unloaded");
+}
+
+#[test]
+fn a_watched_op_forgets_trouble_that_has_passed() {
+    let site = Site::new();
+    let switch = Switch::new(&site, "full");
+    let plan = format!("if (EXISTS({:?})) FAIL(OUT_OF_MEMORY)", switch.path());
+    let rig = OpRig::on(site, json!({}), |_| RowSum::new("a", 0).define("PLAN", &plan));
+    let (watched, on) = (rig.stream.context().watch_op(RowSum::OP, json!({})), switch.on());
+    assert_eq!(*watched.get().unwrap_err().code(), Code::OUT_OF_MEMORY);
+    drop(on);
+    assert_eq!(rig.sum(&watched.get().unwrap().unwrap(), [1, 2]), Ok(2.0));
 }
 
 #[test]
@@ -239,6 +251,31 @@ fn calls_and_new_handles_go_on_through_swaps_of_the_op_and_of_the_backend_under_
         is_over.store(true, Relaxed);
         swapped.unwrap();
     });
+}
+
+#[test]
+fn no_call_reaches_a_lesser_provider_while_the_backend_that_has_the_op_is_swapped() {
+    let cpu = include_str!("../../plugins/cpu-backend/manifest.json");
+    let cpu: serde_json::Value = serde_json::from_str(cpu).unwrap();
+    let lesser = RowSum::new("a", 0)
+        .set("/named_ops", cpu["named_ops"].clone())
+        .set("/op_priority", json!(-1))
+        .define("BEFORE", "if (k == 77) FAIL(FAULT); FAIL(UNSUPPORTED)");
+    let rig = OpRig::new(json!({}), |_| lesser);
+    let op = rig.stream.context().op("hotbay.linear/1", json!({})).unwrap();
+    assert_eq!(op.providers(), ["cpu", "a"]);
+    let x = rig.stream.upload(&[1.0_f32; 77]).unwrap();
+    let mut out = rig.stream.alloc::<f32>(1).unwrap();
+    let swaps = std::thread::scope(|scope| {
+        let swaps = scope.spawn(|| (0..20).try_for_each(|_| rig.host.reload("cpu").map(drop)));
+        while !swaps.is_finished() {
+            let row = || x.shaped([1, 77]).unwrap();
+            let arguments = hotbay::args![row(), row(), Arg::none(), Arg::none(), &mut out];
+            rig.stream.call(&op, arguments).unwrap();
+        }
+        swaps.join().unwrap()
+    });
+    assert_eq!((swaps, rig.stream.download(&out)), (Ok(()), Ok(vec![77.0])));
 }
 
 #[test]
