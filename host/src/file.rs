@@ -11,7 +11,7 @@ use std::time::{Duration, SystemTime};
 
 use sha2::{Digest, Sha256};
 
-pub(crate) use system::{create_folders, exchange, link};
+pub(crate) use system::{create_folders, exchange, is_world_writable, link};
 
 use crate::error::{Code, Error, Result};
 
@@ -69,7 +69,7 @@ pub(crate) mod path_as_bytes {
 
 /// Fails if every user may write to `path`, which the error calls `what`.
 pub(crate) fn check_not_world_writable(path: &Path, what: impl std::fmt::Display) -> Result<()> {
-    if !system::is_world_writable(path) {
+    if !is_world_writable(path) {
         return Ok(());
     }
     let command = system::command_to_protect(path);

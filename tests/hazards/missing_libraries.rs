@@ -1,6 +1,7 @@
 //! The libraries that a plugin needs: absent, of another version, or beside it.
 
 use std::fs;
+use std::os::unix::fs::PermissionsExt;
 
 use hotbay_test_support::{CPlugin, Ran, Shipment, Site, answer_of, stay_in_process, stream_on};
 use serde_json::json;
@@ -155,6 +156,27 @@ fn a_plugin_opens_and_loads_what_is_beside_it_and_above_it() {
     );
     site.run(&["run", "--once", "--no-builtin", "--plugins", "plugins/lower"]).exits(0);
     assert!(site.path("share/kernels.bin").exists(), "removing the copy follows no link");
+}
+
+#[test]
+fn a_plugin_sees_nothing_in_a_folder_above_it_that_every_user_may_write_to() {
+    let folders = [("top/middle", "../planted.bin"), ("top", "../../planted.bin")];
+    // In a protected folder the plugin does find the file, and so crashes its trial.
+    for (mode, status) in [(0o777, 0), (0o755, 1)] {
+        for (above, planted) in folders {
+            let site = Site::new();
+            fs::create_dir_all(site.path("top/middle/own")).unwrap();
+            fs::write(site.path(above).join("planted.bin"), acme("planted", 1)).unwrap();
+            fs::set_permissions(site.path(above), fs::Permissions::from_mode(mode)).unwrap();
+            let late = format!(
+                "void *dlopen(const char *, int); if (dlopen(\"$ORIGIN/{planted}\", 2)) abort()"
+            );
+            let plugin = CPlugin::new(1).define("CONSTRUCTOR", &late).flags(&["-ldl"]);
+            fs::write(site.path("top/middle/own/libx.so"), plugin.bytes()).unwrap();
+            site.run(&["run", "--once", "--no-builtin", "--plugins", "top/middle/own"])
+                .exits(status);
+        }
+    }
 }
 
 #[test]

@@ -204,7 +204,7 @@ fn copy_file(
     for home in &homes {
         for (original, likeness) in home.ancestors().zip(dir.ancestors()).take(depth + 1) {
             // A folder such as `/tmp` is large, and holds nothing that a plugin may trust.
-            if original == home || file::check_not_world_writable(original, "").is_ok() {
+            if original == home || !file::is_world_writable(original) {
                 system::mirror(original, likeness)?;
             }
         }

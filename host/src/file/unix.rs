@@ -38,7 +38,7 @@ pub(super) fn identity_and_change(
     (Some((metadata.dev(), metadata.ino())), SystemTime::UNIX_EPOCH.checked_add(since_epoch))
 }
 
-pub(super) fn is_world_writable(path: &Path) -> bool {
+pub(crate) fn is_world_writable(path: &Path) -> bool {
     path.metadata().is_ok_and(|metadata| metadata.mode() & 0o002 != 0)
 }
 

@@ -78,7 +78,7 @@ fn change_time(file: &File) -> Option<SystemTime> {
 
 /// Whether its access list lets the group Everyone write to the file, or add files to the folder.
 /// A volume with no access lists is not judged.
-pub(super) fn is_world_writable(path: &Path) -> bool {
+pub(crate) fn is_world_writable(path: &Path) -> bool {
     const ALLOW: u8 = 0;
     const DENY: u8 = 1;
     let Some(descriptor) = security_descriptor(path) else { return false };
