@@ -1,6 +1,7 @@
 //! The matrix product: vectorized for floats and i8, and a plain loop for other integers.
 
 // Each uses only those above it, but that `isa` and `lane`, and `pack` and `factor`, go together.
+mod cut;
 mod isa;
 mod lane;
 mod lines;

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use hotbay_plugin_api::DataType;
 
-use super::isa::{Isa, with_isa};
+use super::isa::{Isa, prefetch, with_isa};
 use super::lane::{Lane, Rows};
 use super::lines::Strided;
 use super::pack::transpose;
@@ -70,6 +70,8 @@ impl<O: Number> Scaled<O> {
     /// As for [`Output::finish`].
     #[inline(always)]
     unsafe fn store<W: Lane<Wide = O::Wide>>(self, isa: impl Isa, tile: &Tile, sums: Rows<W>) {
+        /// How many rows ahead to prefetch: the processor does not follow short rows that lie far apart.
+        const AHEAD: usize = 8;
         let (Self { c, bias, .. }, col, len) = (self, tile.cols.start, tile.cols.len());
         let is_dense = c.steps[2] == 1 && bias.is_none_or(|bias| bias.steps[2] == 1);
         let eights = if is_dense { len / 8 } else { 0 };
@@ -78,6 +80,7 @@ impl<O: Number> Scaled<O> {
             // SAFETY: the caller's promise.
             unsafe {
                 for at in (0..eights).map(|eight| 8 * eight) {
+                    prefetch(c.at::<O>(tile.batch, row + AHEAD, col).wrapping_add(at));
                     let values = self.scale::<W, 8>(sums.at(index, at), col + at, to.add(at));
                     to.add(at).cast::<[O; 8]>().write(match O::TYPE {
                         DataType::F16 => bytemuck::cast(isa.narrow_f16(bytemuck::cast(values))),

@@ -5,6 +5,7 @@
 
 use hotbay_plugin_api::Result;
 
+use super::cut::Cut;
 use super::factor::Factor;
 use super::lane::Lane;
 use super::lines::Grain;
@@ -64,20 +65,18 @@ impl<W: Lane> Product<'_, W> {
     pub(super) fn for_tiles(
         &self,
         workers: &Workers,
-        (height, width): (usize, usize),
+        [rows, cols]: [Cut; 2],
         work: &(dyn Fn(Tile, &mut [W]) + Sync),
     ) -> Result<()> {
-        let (down, across, hands) =
-            (self.m.div_ceil(height), self.n.div_ceil(width), self.hands(workers));
+        let (down, across, hands) = (rows.parts, cols.parts, self.hands(workers));
         let tiles = self.batch * down * across;
         // Small tiles go several at a time, but a worker must soon be free to serve another stream.
-        let most = 64 * SHARED_FROM / (height * width).saturating_mul(self.depth);
+        let most = 64 * SHARED_FROM / (rows.longest() * cols.longest()).saturating_mul(self.depth);
         let piece = if hands == 1 { tiles } else { (tiles / (8 * hands)).min(most).max(1) };
         workers.split(tiles, piece, |tiles| {
             let mut scratch = workers.scratch();
             for tile in tiles {
-                let (row, col) = (tile / across % down * height, tile % across * width);
-                let (rows, cols) = (row..self.m.min(row + height), col..self.n.min(col + width));
+                let (rows, cols) = (rows.part(tile / across % down), cols.part(tile % across));
                 work(Tile { batch: tile / across / down, rows, cols }, scratch.get());
             }
         })

@@ -11,6 +11,14 @@ pub(super) const ROWS: usize = 6;
 /// Places along `k` in one turn of the innermost loop.
 const TURN: usize = 4;
 
+/// The fewest columns that are whole panels and keep the processor busy, which takes two vectors.
+pub(super) fn narrowest<W: Lane>() -> usize {
+    fn two_vectors<W: Lane, I: Isa>(_: I) -> usize {
+        2 * lanes::<W, I>()
+    }
+    with_isa!(f32, |isa| two_vectors::<W, _>(isa)).max(W::LINE)
+}
+
 /// Runs of memory that will be needed next. A strip fetches them a little at each turn, since a burst of
 /// prefetches would stall it.
 #[derive(Clone, Copy)]

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use hotbay_plugin_api::Result;
 
+use super::cut::Cut;
 use super::lane::{Lane, Rows};
 use super::lines::{Block, Grain};
 use super::output::Tile;
@@ -50,7 +51,7 @@ pub(super) unsafe fn multiply<W: Lane>(workers: &Workers, product: &Product<W>) 
     let parts = if batch >= 4 * hands { parts } else { parts.next_multiple_of(hands) };
     let unit = if b.grain() == Grain::Along { 8 } else { 32 };
     let most_depth = depth.div_ceil(depth.div_ceil(hot)).next_multiple_of(64);
-    product.for_tiles(workers, (m, n.div_ceil(parts).next_multiple_of(unit)), &|tile, mut room| {
+    product.for_tiles(workers, [Cut::new(m, m, 1), Cut::new(n, unit, parts)], &|tile, mut room| {
         let sums = Rows::reserve(&mut room, m, padded::<W>(tile.cols.len()));
         // SAFETY: the caller's promise. The tiles lie inside the result, and do not overlap.
         unsafe {
