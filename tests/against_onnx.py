@@ -27,6 +27,8 @@ from tokenizers import Tokenizer
 EXPORT = "Xenova/all-MiniLM-L6-v2"
 LEAST_COSINE = 0.9999
 SWAPS = 2
+# The turns are many and short, since a shared machine's speed changes from second to second.
+ROUNDS = 25
 PATIENCE_SECONDS = 300
 SENTENCES = [
     "The ferry left the harbour before dawn.",
@@ -121,22 +123,24 @@ def measure(example, reference):
     """Both read the same made-up sentences of 5 to 30 words, in turns."""
     words = " ".join(SENTENCES[:4]).split()
     choose = random.Random(1)
-    sentences = [" ".join(choose.choices(words, k=choose.randint(5, 30))) for _ in range(1024)]
-    for size, count in ((256, 1024), (1, 256)):
+    sentences = [" ".join(choose.choices(words, k=choose.randint(5, 30))) for _ in range(256)]
+    for size, count in ((256, 256), (1, 96)):
         groups = [sentences[start : start + size] for start in range(0, count, size)]
         rates = {example.answer: [], reference.embed: []}
-        for _ in range(5):
+        for _ in range(ROUNDS):
             for embed, seen in rates.items():
-                embed(groups[0])
+                embed(groups[0][:32])
                 start = time.perf_counter()
                 for group in groups:
                     embed(group)
                 seen.append(count / (time.perf_counter() - start))
                 time.sleep(0.5)  # ONNX Runtime's threads spin for a while
         ours, theirs = (statistics.median(seen) for seen in rates.values())
+        low, middle, high = statistics.quantiles(np.divide(*rates.values()))
         print(
             f"{size} at a time: {ours:.0f} sentences a second, and {theirs:.0f} for "
-            f"ONNX Runtime {onnxruntime.__version__}: {ours / theirs:.2f}"
+            f"ONNX Runtime {onnxruntime.__version__}: {middle:.2f}, "
+            f"with quartiles of {low:.2f} and {high:.2f}"
         )
 
 

@@ -118,33 +118,33 @@ impl Model {
         let Self { config, stream, .. } = self;
         let (hidden, heads) = (config.hidden_size, config.num_attention_heads);
         let (len, sentences, band) = (batch.len, batch.lengths.len(), hidden / heads);
-        let query = self.linear(x, &layer.query)?;
-        let key = self.linear(x, &layer.key)?;
-        let value = self.linear(x, &layer.value)?;
+        // A token's row holds its query, its key and its value.
+        let (projected, wide) = (self.linear(x, &layer.project)?, 3 * hidden);
+        let [query, key, value] = [0, hidden, 2 * hidden];
 
-        let (sentence, square) = (len * hidden, len * len);
+        let square = len * len;
         let compare = Matmul::new(len, band, len)
             .transpose_b()
             .alpha(1.0 / (band as f64).sqrt())
             .batch(sentences)
-            .leading(hidden, hidden, len)
-            .strides(sentence, sentence, square);
+            .leading(wide, wide, len)
+            .strides(len * wide, len * wide, square);
         let blend = Matmul::new(len, len, band)
             .batch(sentences)
-            .leading(len, hidden, hidden)
-            .strides(square, sentence, sentence);
+            .leading(len, wide, hidden)
+            .strides(square, len * wide, len * hidden);
 
         let mut scores = stream.alloc::<f32>(heads * sentences * square)?;
         let places = || (0..heads).map(|head| (head * band, head * sentences * square));
         for (col, score) in places() {
-            let scores = scores.slice_mut(score..)?;
-            stream.matmul(compare, query.slice(col..)?, key.slice(col..)?, scores)?;
+            let (queries, keys) = (projected.slice(query + col..)?, projected.slice(key + col..)?);
+            stream.matmul(compare, queries, keys, scores.slice_mut(score..)?)?;
         }
         self.softmax(&mut scores, batch)?;
         let mut attended = stream.alloc::<f32>(x.len())?;
         for (col, score) in places() {
-            let attended = attended.slice_mut(col..)?;
-            stream.matmul(blend, scores.slice(score..)?, value.slice(col..)?, attended)?;
+            let values = projected.slice(value + col..)?;
+            stream.matmul(blend, scores.slice(score..)?, values, attended.slice_mut(col..)?)?;
         }
         Ok(attended)
     }

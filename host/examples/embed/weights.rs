@@ -26,9 +26,8 @@ pub struct Weights {
 }
 
 pub struct Layer {
-    pub query: Affine,
-    pub key: Affine,
-    pub value: Affine,
+    /// The queries', keys' and values' weights, stacked: one wide product is quicker than three.
+    pub project: Affine,
     pub mix: Affine,
     pub mix_norm: Affine,
     pub widen: Affine,
@@ -50,25 +49,31 @@ impl Weights {
             return Err("the config's heads do not divide its hidden size".into());
         }
         let tensors = SafeTensors::deserialize(file)?;
-        let tensor = |name: &str, shape: &[usize]| -> Result<Buffer<f32>> {
-            let tensor = tensors.tensor(name)?;
-            if (tensor.dtype(), tensor.shape()) != (Dtype::F32, shape) || shape.contains(&0) {
-                return Err(format!("{name} is not an f32 tensor of the shape {shape:?}").into());
+        let stack = |names: &[String], end: &str, shape: &[usize]| -> Result<Buffer<f32>> {
+            let mut values = Vec::<f32>::new();
+            for name in names.iter().map(|name| format!("{name}.{end}")) {
+                let tensor = tensors.tensor(&name)?;
+                if (tensor.dtype(), tensor.shape()) != (Dtype::F32, shape) || shape.contains(&0) {
+                    return Err(
+                        format!("{name} is not an f32 tensor of the shape {shape:?}").into()
+                    );
+                }
+                values.append(&mut bytemuck::pod_collect_to_vec(tensor.data()));
             }
-            Ok(stream.upload(&bytemuck::pod_collect_to_vec(tensor.data()))?)
+            Ok(stream.upload(&values)?)
         };
-        let affine = |name: &str, shape: &[usize]| -> Result<Affine> {
-            let weight = tensor(&format!("{name}.weight"), shape)?;
-            Ok(Affine { weight, bias: tensor(&format!("{name}.bias"), &shape[..1])? })
+        let affine = |names: &[String], shape: &[usize]| -> Result<Affine> {
+            let weight = stack(names, "weight", shape)?;
+            Ok(Affine { weight, bias: stack(names, "bias", &shape[..1])? })
         };
         let layer = |index: usize| -> Result<Layer> {
-            let part = |name, shape| affine(&format!("encoder.layer.{index}.{name}"), shape);
+            let within = |name: &str| format!("encoder.layer.{index}.{name}");
+            let part = |name, shape| affine(&[within(name)], shape);
+            let roles = ["query", "key", "value"].map(|it| within(&format!("attention.self.{it}")));
             let (square, row) = (&[hidden, hidden][..], &[hidden][..]);
             let (widening, narrowing) = ([wide, hidden], [hidden, wide]);
             Ok(Layer {
-                query: part("attention.self.query", square)?,
-                key: part("attention.self.key", square)?,
-                value: part("attention.self.value", square)?,
+                project: affine(&roles, square)?,
                 mix: part("attention.output.dense", square)?,
                 mix_norm: part("attention.output.LayerNorm", row)?,
                 widen: part("intermediate.dense", &widening)?,
@@ -76,12 +81,12 @@ impl Weights {
                 narrow_norm: part("output.LayerNorm", row)?,
             })
         };
-        let table = |name, rows| tensor(&format!("embeddings.{name}.weight"), &[rows, hidden]);
+        let table = |name, rows| stack(&[format!("embeddings.{name}")], "weight", &[rows, hidden]);
         Ok(Self {
             words: table("word_embeddings", config.vocab_size)?,
             positions: table("position_embeddings", config.max_position_embeddings)?,
             segments: table("token_type_embeddings", config.type_vocab_size)?,
-            norm: affine("embeddings.LayerNorm", &[hidden])?,
+            norm: affine(&["embeddings.LayerNorm".to_owned()], &[hidden])?,
             layers: (0..config.num_hidden_layers).map(layer).collect::<Result<_>>()?,
         })
     }
