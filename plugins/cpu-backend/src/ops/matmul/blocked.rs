@@ -71,8 +71,12 @@ fn largest_tile<W: Lane>(product: &Product<W>) -> (usize, usize) {
 
 /// Cuts the result until its tiles are small enough, and can be shared evenly.
 fn cuts<W: Lane>(product: &Product<W>, most: (usize, usize), hands: usize) -> [Cut; 2] {
-    let &Product { batch, m, n, .. } = product;
+    let &Product { batch, m, n, a, .. } = product;
     let unit = strip::narrowest::<W>();
+    // Tiles above each other pack the same block twice. Those side by side take `a` twice, which costs much
+    // less if it is only read.
+    let is_read = a.in_place(&Block { batch: 0, lines: 0..1, inner: 0..1 }).is_some();
+    let tallness = if is_read { 4 } else { 1 };
     let mut rows = Cut::new(m, ROWS, m.div_ceil(most.0));
     let mut cols = Cut::new(n, unit, n.div_ceil(most.1));
     loop {
@@ -82,8 +86,7 @@ fn cuts<W: Lane>(product: &Product<W>, most: (usize, usize), hands: usize) -> [C
         if is_even || (height <= 4 * ROWS && width <= 32) {
             return [rows, cols];
         }
-        // Tiles above each other pack the same block twice; those side by side only read `a` twice.
-        if width > 32 && 4 * width >= height {
+        if width > 32 && tallness * width >= height {
             cols = cols.finer();
         } else {
             rows = rows.finer();
