@@ -8,18 +8,19 @@ use super::*;
 use crate::workers::Crew;
 
 /// Each reaches another way of multiplying, or another edge of one: thin with either side, more than one block
-/// along `k`, more than one tile, hungry, flipped, and in slabs.
-const SIZES: [[usize; 3]; 14] = [
+/// along `k`, more than one tile or run of strips, hungry, flipped, and in slabs.
+const SIZES: [[usize; 3]; 15] = [
     [1, 1, 1],
     [1, 67, 131],
     [2, 6301, 5],
     [4, 33, 70],
+    [7, 130, 70],
     [10, 1301, 67],
     [131, 19, 3],
     [13, 401, 77],
     [17, 1100, 41],
     [67, 35, 300],
-    [70, 1031, 70],
+    [101, 1031, 70],
     [700, 9, 139],
     [33, 5, 2100],
     [1, 1201, 901],

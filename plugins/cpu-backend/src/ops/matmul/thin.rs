@@ -27,6 +27,8 @@ const SLAB_BYTES: usize = 2 << 20;
 pub(super) fn suits<W: Lane>(product: &Product<W>) -> bool {
     match product.b.grain() {
         Grain::Along => product.m <= 10,
+        // Each few rows widen `b` again, where a blocked product widens it once.
+        Grain::Across if product.b.size() < size_of::<W>() => product.m <= 7,
         Grain::Across => product.m <= 12,
         Grain::Neither => false,
     }
@@ -42,7 +44,9 @@ pub(super) unsafe fn multiply<W: Lane>(workers: &Workers, product: &Product<W>) 
         return unsafe { multiply_in_slabs(workers, product, slabs) };
     }
     let hot = (HOT_BYTES / size_of::<W>() / m).max(SHORTEST_STEP) / 64 * 64;
-    let (hands, mut parts) = (product.hands(workers), n.div_ceil(hot));
+    // One row's sums may leave that cache: they are little beside `b`, which is then read in longer runs.
+    let widest = if m == 1 && b.grain() == Grain::Across { 4 * hot } else { hot };
+    let (hands, mut parts) = (product.hands(workers), n.div_ceil(widest));
     if b.grain() == Grain::Along {
         // Spare pieces even out the workers' ends. The other way, they would shorten each run of memory.
         let most_lines = (PIECE_BYTES / (depth * W::DEPTH * b.size())).max(64);
