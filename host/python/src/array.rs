@@ -1,11 +1,12 @@
 //! The native part of `hotbay.Array`.
 
+use std::cell::Cell;
 use std::ffi::c_int;
 
 use hotbay::plugin_api::bytemuck;
 use hotbay::{DataType, bf16, f16};
 use pyo3::IntoPyObjectExt;
-use pyo3::exceptions::PyBufferError;
+use pyo3::exceptions::{PyBufferError, PyTypeError};
 use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
@@ -22,10 +23,21 @@ use crate::{dlpack, lend};
 #[pyclass(frozen, subclass, module = "hotbay._core")]
 pub struct Array(pub View);
 
+thread_local! {
+    /// The view on its way from [`wrap`] to the constructor. As an argument it would need a Python object of
+    /// its own and a copy, which show in a small call.
+    static UNWRAPPED: Cell<Option<View>> = const { Cell::new(None) };
+}
+
 /// Makes the array that users see, whose class adds to this one.
 pub fn wrap(py: Python, view: View) -> PyResult<Bound<PyAny>> {
     static CLASS: PyOnceLock<Py<PyType>> = PyOnceLock::new();
-    CLASS.import(py, "hotbay._array", "Array")?.call1((Array(view),))
+    let class = CLASS.import(py, "hotbay._array", "Array")?;
+    // A finalizer that makes an array of its own may run before another's constructor has begun.
+    let outer = UNWRAPPED.replace(Some(view));
+    let array = class.call0();
+    UNWRAPPED.set(outer);
+    array
 }
 
 impl Array {
@@ -50,8 +62,10 @@ impl Array {
 #[pymethods]
 impl Array {
     #[new]
-    fn new(other: &Self) -> Self {
-        Self(other.0.clone())
+    #[pyo3(signature = (other = None))]
+    fn new(other: Option<&Self>) -> PyResult<Self> {
+        let view = other.map(|it| it.0.clone()).or_else(|| UNWRAPPED.take());
+        view.map(Self).ok_or_else(|| PyTypeError::new_err("only streams and ops make arrays"))
     }
 
     #[staticmethod]

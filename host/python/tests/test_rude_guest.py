@@ -60,6 +60,13 @@ def test_handles_refuse_to_be_pickled(host):
             copy.deepcopy(handle)
 
 
+def test_an_array_cannot_be_made_from_nothing_or_from_what_a_call_left(host):
+    ones = np.ones((1, 1), np.float32)
+    assert host.op("hotbay.linear/1")(ones, ones).shape == (1, 1)
+    with pytest.raises(TypeError, match="only streams and ops make arrays"):
+        hotbay.Array()
+
+
 def test_threads_do_not_wait_for_each_others_ops(site):
     site.put_acme(before=f'if (n == 7) HANG_WHILE("{site.switch}")')
     scale, x = site.host().op("acme.scale/1"), floats(7)
