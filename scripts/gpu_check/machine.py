@@ -34,8 +34,8 @@ class Machine:
     def __init__(
         self, scratch: Path, simulated: bool, wheels: Path | None, model: Path | None
     ) -> None:
-        archive = Path(__file__).parent.parent / "binaries.tar.gz"
-        subprocess.run(["tar", "-C", scratch, "-xzf", archive], check=True)
+        archive = Path(__file__).parent.parent / "binaries.tar.xz"
+        shutil.unpack_archive(archive, scratch)
         self.scratch, self.simulated, self.model = scratch, simulated, model
         self.wheels = wheels.absolute() if wheels else own_wheels()
         self.deadline = 0.0
