@@ -58,7 +58,8 @@ impl Weights {
                         format!("{name} is not an f32 tensor of the shape {shape:?}").into()
                     );
                 }
-                values.append(&mut bytemuck::pod_collect_to_vec(tensor.data()));
+                values
+                    .extend(tensor.data().chunks_exact(4).map(bytemuck::pod_read_unaligned::<f32>));
             }
             Ok(stream.upload(&values)?)
         };

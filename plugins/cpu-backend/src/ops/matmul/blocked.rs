@@ -101,11 +101,11 @@ fn cuts<W: Lane>(product: &Product<W>, most: (usize, usize), hands: usize) -> [C
 unsafe fn multiply_tile<W: Lane>(product: &Product<W>, tile: Tile, mut scratch: &mut [W]) {
     let Product { a, b, c, .. } = *product;
     let (most_depth, cols, height) = (block_depth(product), tile.cols.len(), tile.rows.len());
-    let reuses_sums = has_one_pass(product);
     // A spare line after each panel and row spreads them over the cache's sets.
     let packed_b = Rows::reserve(&mut scratch, cols.div_ceil(W::LINE), (most_depth + 1) * W::LINE);
     let packed_a = Rows::reserve(&mut scratch, ROWS, most_depth + W::LINE);
     let in_place = c.in_place(&tile);
+    let reuses_sums = in_place.is_none() && has_one_pass(product);
     let (sums, alpha, first_beta) = in_place.unwrap_or_else(|| {
         let rows = if reuses_sums { STRIPS_IN_A_RUN * ROWS } else { height };
         (Rows::reserve(&mut scratch, rows, cols.next_multiple_of(W::LINE)), W::UNIT, W::default())
@@ -132,8 +132,7 @@ unsafe fn multiply_tile<W: Lane>(product: &Product<W>, tile: Tile, mut scratch: 
         for first in (0..strips.parts).step_by(STRIPS_IN_A_RUN) {
             let run = first..strips.parts.min(first + STRIPS_IN_A_RUN);
             let rows = rows_at(run.start).start..rows_at(run.end).start;
-            let is_reused = reuses_sums && in_place.is_none();
-            let sums = sums.from(if is_reused { 0 } else { rows.start - tile.rows.start }, 0);
+            let sums = sums.from(if reuses_sums { 0 } else { rows.start - tile.rows.start }, 0);
             for strip in run {
                 let left = block(rows_at(strip), start);
                 let ahead = match next_b {

@@ -9,7 +9,7 @@ use crate::workers::Crew;
 
 /// Each reaches another way of multiplying, or another edge of one: thin with either side, more than one block
 /// along `k`, more than one tile or run of strips, hungry, flipped, and in slabs.
-const SIZES: [[usize; 3]; 15] = [
+const SIZES: [[usize; 3]; 16] = [
     [1, 1, 1],
     [1, 67, 131],
     [2, 6301, 5],
@@ -23,6 +23,7 @@ const SIZES: [[usize; 3]; 15] = [
     [101, 1031, 70],
     [700, 9, 139],
     [33, 5, 2100],
+    [1, 3, 30001],
     [1, 1201, 901],
     [3, 4099, 261],
 ];
